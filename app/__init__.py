@@ -1,0 +1,1 @@
+"""The service: settings, store, HTTP API and commands."""

@@ -1,0 +1,1 @@
+"""Projects: a spec, its jobs and their results."""

@@ -1,0 +1,114 @@
+"""Parquet files, and the `datasets` library's folders and hub datasets."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from loraworks.data import limits
+from loraworks.data.rows import ROW_TOO_LARGE, File, Row, check_unpacked
+from loraworks.errors import DataError, did_you_mean, first_line
+from loraworks.sizes import MIB
+
+
+def read_parquet(file: File) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    packed = file.stream.seek(0, 2)
+    parquet = pyarrow.parquet.ParquetFile(file.stream, buffer_size=MIB, pre_buffer=False)
+    groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
+    check_unpacked(file.name, sum(group.total_byte_size for group in groups), packed)
+    described = json.loads((parquet.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+    features = described.get("info", {}).get("features", {})
+    classes = {k: v["names"] for k, v in features.items() if isinstance(v, dict) and "names" in v}
+    number = 0
+    for index, group in enumerate(groups):
+        # A dictionary stores a repeated value once, so one row may be as large as its whole group.
+        batch_size = min(64, max(4, 1024 * MIB // max(1, group.total_byte_size)))
+        for batch in parquet.iter_batches(batch_size, row_groups=[index], use_threads=False):
+            yield from _rows(file.name, number, batch, classes)
+            number += len(batch)
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    names = {"dataset_dict.json"}, {"state.json", "dataset_info.json"}
+    return any(all((folder / name).is_file() for name in group) for group in names)
+
+
+def open_saved(folder: Path, split: str | None) -> Any:
+    import datasets
+
+    _check_saved_names(folder)
+    loaded = datasets.load_from_disk(str(folder))
+    if not isinstance(loaded, datasets.DatasetDict):
+        if split:
+            raise DataError(f"{folder.name} holds one split only. Leave dataset_split out.", "dataset_split")
+        return loaded
+    split = split or (next(iter(loaded)) if len(loaded) == 1 else "train")
+    if split not in loaded:
+        raise DataError(
+            f'{folder.name} has no split "{split}".{did_you_mean(split, loaded)} Set dataset_split to one of '
+            f"{', '.join(loaded)}.",
+            "dataset_split",
+        )
+    return loaded[split]
+
+
+def _check_saved_names(folder: Path) -> None:
+    """A saved dataset lists its own files. None of them may lie outside its folder."""
+    for index in [*folder.glob("dataset_dict.json"), *folder.glob("state.json"), *folder.glob("*/state.json")]:
+        listed = json.loads(index.read_bytes())
+        for name in [*listed.get("splits", ()), *(entry["filename"] for entry in listed.get("_data_files", ()))]:
+            if Path(name).name != name or name == "..":
+                raise DataError(f'{folder.name}: {index.name} names "{name}", which is outside the dataset.')
+
+
+def open_hub(name: str, config: str | None, split: str | None) -> Any:
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        return datasets.load_dataset(name, config, split=split or "train")
+    except Exception as error:
+        raise DataError(
+            f'Cannot load the dataset "{name}": {first_line(error)}. Check its name, dataset_config and '
+            "dataset_split; for a private or gated dataset, set HF_TOKEN where the trainer runs.",
+            "dataset_name",
+        ) from None
+
+
+def dataset_rows(name: str, dataset: Any) -> Iterator[Row]:
+    classes = {k: feature.names for k, feature in dataset.features.items() if hasattr(feature, "names")}
+    number = 0
+    for batch in dataset.with_format("arrow").iter(batch_size=64):
+        yield from _rows(name, number, batch, classes)
+        number += len(batch)
+
+
+def _rows(name: str, before: int, batch: Any, classes: Mapping[str, list[str]]) -> Iterator[Row]:
+    for index in range(len(batch)) if batch.nbytes > limits.ROW_BYTES else ():
+        if batch.slice(index, 1).nbytes > limits.ROW_BYTES:
+            raise DataError(f"{name} row {before + index + 1} {ROW_TOO_LARGE}")
+    for number, values in enumerate(batch.to_pylist(), before + 1):
+        fields = {key: _restored(value, field.type) for field, (key, value) in zip(batch.schema, values.items(), strict=False)}
+        for column, names in classes.items():
+            if isinstance(label := fields.get(column), int):
+                fields[column] = names[label] if 0 <= label < len(names) else None
+        yield Row(name, "row", number, fields)
+
+
+def _restored(value: Any, kind: Any) -> Any:
+    """A value as it went in.
+
+    Arrow gives every object the keys of all the others, as nulls, and `datasets` stores objects
+    that differ too much as JSON text.
+    """
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {f.name: _restored(value[f.name], f.type) for f in kind if value[f.name] is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_restored(item, kind.value_type) for item in value]
+    if isinstance(value, list) and hasattr(kind, "item_type"):
+        return {key: _restored(item, kind.item_type) for key, item in value}
+    return value

@@ -1,0 +1,231 @@
+"""JSON Lines, pretty-printed objects one after another, and arrays, bare or under one key."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import IO, Any
+
+from loraworks.data import limits
+from loraworks.data.readers.encodings import lines, open_text
+from loraworks.data.rows import ROW_TOO_LARGE, File, Literal, Reading, Row, RowError
+from loraworks.errors import DataError
+
+_DECODER = json.JSONDecoder(parse_float=Literal)
+_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_BLANK = " \t\r\n\ufeff\x1a"  # files joined by `cat` or `copy` keep their byte-order and end marks
+_TOO_DEEP = f"is nested deeper than the limit of {limits.NESTING} levels."
+
+
+def read_json(file: File, encoding: str, reading: Reading) -> Iterator[Row]:
+    with open_text(file, encoding, "\n") as text:
+        layout = _layout(file.name, text, reading)
+    # Only LF ends a line: U+2028 and U+0085 may stand inside a string.
+    with open_text(file, encoding, "\n") as text:
+        if layout == "lines":
+            for number, line in enumerate(lines(file.name, text), 1):
+                if line := line.strip(_BLANK):
+                    yield Row(file.name, "line", number, _line_fields(line))
+        else:
+            cursor = _Cursor(file.name, text)
+            yield from _wrapped(cursor) if layout == "wrapped" else _values(cursor)
+
+
+def parse_json(text: str) -> Any:
+    """One JSON value. Raises `RowError`, whose message goes on from the value's name."""
+    try:
+        value = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise RowError(f"is not valid JSON ({_problem(error)}, column {error.colno}).") from None
+    except RecursionError:
+        raise RowError(_TOO_DEEP) from None
+    except ValueError:
+        raise RowError("has a number with too many digits.") from None
+    if text.count("{") + text.count("[") > limits.NESTING:
+        _check_depth(value)
+    return value
+
+
+def _problem(error: json.JSONDecodeError) -> str:
+    return error.msg.removesuffix(" at").removesuffix(" starting").lower()
+
+
+def _check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
+    raise RowError(_TOO_DEEP)
+
+
+def _line_fields(line: str) -> dict[str, Any] | RowError:
+    try:
+        return _fields(parse_json(line.removesuffix(",")))
+    except RowError as error:
+        return RowError(f"it {error}")
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list) and value and _is_message(value[0]):
+        return {"messages": value}
+    raise RowError('is not an object with named fields, such as {"prompt": ..., "completion": ...}.')
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def _layout(name: str, text: IO[str], reading: Reading) -> str:
+    """`lines`, `wrapped` or `values`. Only with `lines` can reading go on after a broken row."""
+    cursor = _Cursor(name, text)
+    if (opening := cursor.peek()) == "[":
+        text.seek(0)
+        first = text.readline(limits.ROW_BYTES).strip(_BLANK)
+        return "lines" if isinstance(_line_fields(first), dict) and text.read(64).strip() else "values"
+    if opening == "{" and _is_wrapper(cursor, reading):
+        return "wrapped"
+    text.seek(0)
+    starts = (line.rstrip().lstrip("\ufeff") for line in lines(name, text))
+    head = list(islice(filter(None, starts), 20))
+    whole = [line for line in head if line[0] == "{" and isinstance(_line_fields(line), dict)]
+    return "lines" if whole or len(head) < 2 or opening != "{" else "values"
+
+
+def _is_wrapper(cursor: "_Cursor", reading: Reading) -> bool:
+    """Whether the object at the cursor is no row itself, but has the rows under one of its keys."""
+    keys: list[str] = []
+    try:
+        for key in cursor.keys():
+            if cursor.at_list_of_objects():
+                cursor.take("[")
+                first = cursor.value()
+                is_row = isinstance(first, dict) and not _is_message(first)
+                return is_row and (reading.is_header(list(first)) or not (keys or reading.is_header([key])))
+            keys.append(key)
+            cursor.value()
+            if reading.is_header(keys):
+                return False
+    except DataError:
+        pass
+    return False
+
+
+def _wrapped(cursor: "_Cursor") -> Iterator[Row]:
+    found = None
+    for key in cursor.keys():
+        if not cursor.at_list_of_objects():
+            cursor.value()
+        elif found is None:
+            found = key
+            yield from _array(cursor)
+        else:
+            raise DataError(
+                f'{cursor.name} has lists of rows under both "{found}" and "{key}". Save each as a file of its own.'
+            )
+    if cursor.peek():
+        raise cursor.error(f'more follows the object that holds the rows under "{found}"')
+
+
+def _values(cursor: "_Cursor") -> Iterator[Row]:
+    while opening := cursor.peek():
+        if opening == "[":
+            yield from _array(cursor)
+        else:
+            yield cursor.row()
+        cursor.take(",")
+
+
+def _array(cursor: "_Cursor") -> Iterator[Row]:
+    cursor.take("[")
+    while not cursor.take("]"):
+        yield cursor.row()
+        if not cursor.take(",") and cursor.peek() != "]":
+            raise cursor.error("expecting ',' or ']'")
+
+
+class _Cursor:
+    """Walks a JSON document while holding about one row of it."""
+
+    def __init__(self, name: str, text: IO[str]) -> None:
+        self.name, self._text = name, text
+        self._buffer, self._at, self._line = "", 0, 1
+
+    def error(self, problem: str, lines_on: int = 0) -> DataError:
+        return DataError(f"{self.name} line {self._line + lines_on}: it is not valid JSON ({problem}).")
+
+    def _fill(self) -> bool:
+        more = self._text.read(max(2**16, len(self._buffer) - self._at))
+        self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+    def _advance(self, end: int) -> None:
+        self._line += self._buffer.count("\n", self._at, end)
+        self._at = end
+
+    def peek(self) -> str:
+        while True:
+            space = _SPACE.match(self._buffer, self._at)
+            self._advance(space.end() if space else self._at)
+            if self._at < len(self._buffer) or not self._fill():
+                return self._buffer[self._at : self._at + 1]
+
+    def take(self, character: str) -> bool:
+        if found := self.peek() == character:
+            self._at += 1
+        return found
+
+    def at_list_of_objects(self) -> bool:
+        if self.peek() != "[":
+            return False
+        if len(self._buffer) - self._at < 4096:
+            self._fill()
+        return self._buffer[self._at + 1 : self._at + 4096].lstrip().startswith("{")
+
+    def keys(self) -> Iterator[str]:
+        """An object's keys. The caller reads each value before asking for the next key."""
+        self.take("{")
+        while not self.take("}"):
+            key = self.value()
+            if not isinstance(key, str) or not self.take(":"):
+                raise self.error("expecting a key and ':'")
+            yield key
+            if not self.take(",") and self.peek() != "}":
+                raise self.error("expecting ',' or '}'")
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
+                lines_on = self._buffer.count("\n", self._at, error.pos)
+                if cut_off and len(self._buffer) - self._at > limits.ROW_BYTES:
+                    raise DataError(f"{self.name} line {self._line} {ROW_TOO_LARGE}") from None
+                if not cut_off or not self._fill():
+                    raise self.error(_problem(error), lines_on) from None
+            except RecursionError:
+                raise DataError(f"{self.name} line {self._line} {_TOO_DEEP}") from None
+            except ValueError:
+                raise self.error("a number has too many digits") from None
+            else:
+                length = end - self._at
+                if length > limits.ROW_BYTES:
+                    raise DataError(f"{self.name} line {self._line} {ROW_TOO_LARGE}")
+                # A number near the buffer's end may go on in the next piece.
+                if end < len(self._buffer) - 2 or not self._fill():
+                    self._advance(self._at + length)
+                    return value
+
+    def row(self) -> Row:
+        self.peek()
+        line, value = self._line, self.value()
+        try:
+            _check_depth(value)
+            return Row(self.name, "line", line, _fields(value))
+        except RowError as error:
+            return Row(self.name, "line", line, RowError(f"it {error}"))

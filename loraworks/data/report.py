@@ -1,0 +1,106 @@
+"""The data report: what was read, what was left out and why, and what will be trained."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from loraworks.data.building import IGNORED
+from loraworks.data.prepare import Prepared
+from loraworks.data.rows import tally_report
+from loraworks.data.tokenizing import settle_lengths
+
+FORMAT = 1
+_SAMPLES, _SAMPLE_CHARS, _BINS = 3, 2000, 10
+
+
+def data_report(data: Prepared) -> dict[str, Any]:
+    lengths, keys = data.lengths[data.train], data.column("key")
+    truncated = int(data.column("truncated")[data.train].sum())
+    longest, block = settle_lengths(data.spec, data.vocabulary)
+    report: dict[str, Any] = {
+        "format_version": FORMAT,
+        "datasets": [
+            tally_report(part.name, part.tokens.summary) | {"from_cache": part.from_cache} for part in data.parts
+        ],
+        "train_sequences": len(data.train),
+        "held_out_sequences": len(data.held_out),
+        "total_tokens": int(lengths.sum()),
+        "trained_tokens": int(data.trained[data.train].sum()),
+        "max_seq_length": longest,
+        "block_size": block,
+        "overlong": data.spec.overlong,
+        "truncated": truncated,
+        "truncated_share": truncated / len(lengths),
+        "duplicates": _duplicates(data, keys),
+        "held_out_overlap": int(np.isin(keys[data.held_out], keys[data.train]).sum()),
+        "lengths": _lengths(lengths),
+        "terminator": data.template.terminator if data.template else data.vocabulary.tokenizer.eos_token,
+        "samples": [_sample(data, number) for number in _spread(data.train)],
+    }
+    return report | {"notes": _notes(data, report)}
+
+
+def held_out_rows(data: Prepared) -> dict[str, list[int]]:
+    """For each dataset, the rows with a held-out sequence, counted from 0."""
+    rows, parts = data.column("row")[data.held_out], data.part_of(data.held_out)
+    return {data.parts[part].name: np.unique(rows[parts == part]).tolist() for part in np.unique(parts)}
+
+
+def _duplicates(data: Prepared, keys: np.ndarray) -> int:
+    """Rows that repeat an earlier one."""
+    end = data.starts[len(data.spec.training_datasets())]
+    rows = data.column("row")[:end]
+    first_of_row = np.concatenate([[True], rows[1:] != rows[:-1]])
+    first_of_row[data.starts[data.starts < end]] = True
+    return int(first_of_row.sum()) - len(np.unique(keys[:end][first_of_row]))
+
+
+def _lengths(lengths: np.ndarray) -> dict[str, Any]:
+    low, high = int(lengths.min()), int(lengths.max())
+    width = (high - low) // _BINS + 1
+    counts = np.bincount((lengths - low) // width)
+    return {
+        "min": low,
+        "median": int(np.median(lengths)),
+        "max": high,
+        "histogram": [
+            {"from": low + i * width, "to": low + (i + 1) * width - 1, "count": int(n)} for i, n in enumerate(counts)
+        ],
+    }
+
+
+def _spread(numbers: np.ndarray) -> np.ndarray:
+    return numbers[np.unique(np.linspace(0, len(numbers) - 1, _SAMPLES).astype(int))]
+
+
+def _sample(data: Prepared, number: int) -> dict[str, Any]:
+    example, part = data.example(number), data.part_of(number)
+    segments = []
+    tokens = zip(example.ids.tolist(), example.labels.tolist(), strict=True)
+    for trained, run in groupby(tokens, key=lambda token: token[1] != IGNORED):
+        text = data.vocabulary.tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+        if len(text) > _SAMPLE_CHARS:
+            text = f"{text[: _SAMPLE_CHARS // 2]} [...] {text[-_SAMPLE_CHARS // 2 :]}"
+        segments.append({"text": text, "trained": trained})
+    row = data.parts[part].tokens.index["row"][number - data.starts[part]]
+    return {"dataset": data.parts[part].name, "row": int(row), "segments": segments}
+
+
+def _notes(data: Prepared, report: dict[str, Any]) -> list[str]:
+    notes = [note for dataset in report["datasets"] for note in dataset.pop("notes")]
+    if data.template:
+        notes += data.template.notes + data.template.notes_on(data.forms_used)
+    if report["truncated"]:
+        notes.append(
+            f"{report['truncated']} sequence(s) were cut at max_seq_length, {report['max_seq_length']} tokens, "
+            "and lose their end. Raise it, or set overlong=drop."
+        )
+    if report["held_out_overlap"]:
+        notes.append(
+            f"{report['held_out_overlap']} held-out sequence(s) are also in the training data, so held-out "
+            "loss will look better than it is."
+        )
+    if not report["held_out_sequences"] and data.spec.eval_fraction:
+        notes.append("There are too few distinct examples to hold any out, so there is no held-out loss.")
+    return notes

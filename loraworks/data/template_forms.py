@@ -1,0 +1,64 @@
+"""Jinja that loraworks supplies: a plain template, and text forms for what a template has no place for.
+
+Each form rewrites `messages` ahead of the model's own template, and changes nothing in a
+conversation that does not need it. The result is one template, which is exported with the adapter,
+so that inference sees what training saw. docs/data.md shows what each form writes.
+"""
+
+PLAIN = r"""{%- for message in messages -%}
+{%- if message['role'] in ['system', 'user', 'assistant'] -%}
+{{- ('' if loop.first else '\n\n') + message['role'] | capitalize + ':\n' + message['content'] -}}
+{%- if message['role'] == 'assistant' -%}{{- eos_token -}}{%- endif -%}
+{%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- ('\n\n' if messages else '') + 'Assistant:\n' -}}{%- endif -%}"""
+
+START_TOKEN = "{{- bos_token -}}\n"
+
+END_OF_ANSWER = """{%- if not add_generation_prompt and messages[-1]['role'] == 'assistant' -%}
+{{- eos_token -}}{%- endif -%}"""
+
+REASONING = r"""{%- set lw = namespace(turns=[]) -%}
+{%- for m in messages -%}
+{%- if m['reasoning_content'] -%}
+{%- set thought = '<think>\n' + m['reasoning_content'] + '\n</think>\n\n' -%}
+{%- set lw.turns = lw.turns + [dict(m, content=thought + (m['content'] or ''))] -%}
+{%- else -%}{%- set lw.turns = lw.turns + [m] -%}{%- endif -%}
+{%- endfor -%}
+{%- set messages = lw.turns -%}{{- '' }}"""
+
+TOOLS = r"""{%- set lw = namespace(turns=[], text='', after_tool=false) -%}
+{%- for m in messages -%}
+{%- if m['role'] == 'tool' -%}
+{%- set lw.text = '<tool_response>\n' + m['content'] + '\n</tool_response>' -%}
+{%- if lw.after_tool -%}
+{%- set lw.text = lw.turns[-1]['content'] + '\n' + lw.text -%}{%- set lw.turns = lw.turns[:-1] -%}
+{%- endif -%}
+{%- set lw.turns = lw.turns + [{'role': 'user', 'content': lw.text}] -%}
+{%- elif m['tool_calls'] -%}
+{%- set lw.text = m['content'] or '' -%}
+{%- for call in m['tool_calls'] -%}
+{%- set given = call['function']['arguments'] -%}
+{%- set lw.text = lw.text + ('\n' if lw.text else '') + '<tool_call>\n{"name": '
+    + (call['function']['name'] | tojson) + ', "arguments": '
+    + (given if given is string else given | tojson) + '}\n</tool_call>' -%}
+{%- endfor -%}
+{%- set lw.turns = lw.turns + [dict(m | items | rejectattr('0', 'eq', 'tool_calls'), content=lw.text)] -%}
+{%- else -%}{%- set lw.turns = lw.turns + [m] -%}{%- endif -%}
+{%- set lw.after_tool = m['role'] == 'tool' -%}
+{%- endfor -%}
+{%- if tools -%}
+{%- set lw.text = 'You can call these tools:\n<tools>\n' + (tools | map('tojson') | join('\n')) + '\n</tools>' -%}
+{%- if lw.turns and lw.turns[0]['role'] == 'system' -%}
+{%- set lw.text = lw.turns[0]['content'] + '\n\n' + lw.text -%}{%- set lw.turns = lw.turns[1:] -%}
+{%- endif -%}
+{%- set lw.turns = [{'role': 'system', 'content': lw.text}] + lw.turns -%}
+{%- endif -%}
+{%- set messages = lw.turns -%}{%- set tools = none -%}{{- '' }}"""
+
+SYSTEM = r"""{%- if messages and messages[0]['role'] == 'system' -%}
+{%- if messages | length > 1 and messages[1]['role'] == 'user' -%}
+{%- set joined = messages[0]['content'] + '\n\n' + messages[1]['content'] -%}
+{%- set messages = [dict(messages[1], content=joined)] + messages[2:] -%}
+{%- else -%}{%- set messages = [dict(messages[0], role='user')] + messages[1:] -%}{%- endif -%}
+{%- endif -%}{{- '' }}"""

@@ -1,0 +1,101 @@
+"""Checkpoints: only what is trained, and all that is needed to go on exactly.
+
+`checkpoints/step-N/` holds `weights.safetensors`, `optimizer.safetensors`, `random.safetensors`,
+`metrics.jsonl` up to step N, and `state.json`, which has the format's version and each other
+file's SHA-256. The schedule and the place in the data follow from the step and the spec.
+"""
+
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from loraworks import outputs
+from loraworks.errors import ConflictError
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_STATE = "state.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: dict[str, Any]
+
+    def tensors(self, name: str) -> dict[str, torch.Tensor]:
+        return load_file(self.folder / f"{name}.safetensors")
+
+    @torch.no_grad()
+    def load_weights(self, parameters: Mapping[str, torch.nn.Parameter]) -> None:
+        weights = self.tensors("weights")
+        if {n: w.shape for n, w in weights.items()} != {n: p.shape for n, p in parameters.items()}:
+            raise ConflictError(f"The checkpoint {self.folder.name} is of another model. Start a new run.", "base_model")
+        for name, parameter in parameters.items():
+            parameter.copy_(weights[name])
+
+
+class Checkpoints:
+    def __init__(self, output: Path) -> None:
+        self._output, self._root = output, output / outputs.CHECKPOINTS
+
+    def steps(self) -> list[int]:
+        names = (folder.name.removeprefix("step-") for folder in self._root.glob("step-*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def _folder(self, step: int) -> Path:
+        return self._root / f"step-{step:06d}"
+
+    def save(self, step: int, state: dict[str, Any], tensors: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
+        self._root.mkdir(exist_ok=True)
+        with outputs.published(self._folder(step)) as folder:
+            folder.mkdir()
+            for name, group in tensors.items():
+                save_file({k: t.detach().contiguous() for k, t in group.items()}, folder / f"{name}.safetensors")
+            shutil.copyfile(self._output / outputs.METRICS, folder / outputs.METRICS)
+            files = {path.name: _sha256(path) for path in sorted(folder.iterdir())}
+            (folder / _STATE).write_text(outputs.to_json({"format_version": FORMAT, **state, "files": files}, 2))
+
+    def prune(self, recent: int, best: int | None) -> None:
+        for step in self.steps()[:-recent]:
+            if step != best:
+                outputs.remove(self._folder(step))
+        for leftover in self._root.glob(".partial-*"):
+            outputs.remove(leftover)
+
+    def open(self, step: int) -> Checkpoint | None:
+        """None, with a warning, if it is damaged."""
+        folder = self._folder(step)
+        try:
+            state = json.loads((folder / _STATE).read_bytes())
+            if state["format_version"] > FORMAT:
+                raise ConflictError(f"The checkpoint {folder} was written by a newer loraworks. Upgrade to go on with it.")
+            if all(_sha256(folder / name) == digest for name, digest in state["files"].items()):
+                return Checkpoint(folder, state)
+        except (OSError, ValueError, KeyError, TypeError):
+            pass
+        log.warning("The checkpoint of step %d is damaged, and is not used.", step)
+        return None
+
+    def latest(self) -> Checkpoint | None:
+        """The newest whole one. Damaged ones are set aside, so that pruning does not count them."""
+        for step in reversed(self.steps()):
+            if checkpoint := self.open(step):
+                return checkpoint
+            aside = self._root / f"damaged-{self._folder(step).name}"
+            outputs.remove(aside)
+            self._folder(step).rename(aside)
+        return None
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,0 +1,208 @@
+"""The one training loop."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from loraworks import outputs
+from loraworks.data.order import Order
+from loraworks.engine.checkpoints import Checkpoint, Checkpoints
+from loraworks.engine.optimizers import learning_rate, optimizer_state, restore_optimizer
+from loraworks.engine.reporting import Stopped, Tracker
+from loraworks.engine.stepper import Stepper
+from loraworks.engine.task import Task
+from loraworks.errors import TrainingError
+from loraworks.memory.meters import Meter
+from loraworks.sizes import format_size
+from loraworks.spec import Spec
+
+log = logging.getLogger(__name__)
+
+# fp16's loss scale may need 16 halvings before gradients are finite.
+_SKIPS_IN_A_ROW = 20
+_NEAR_THE_LIMIT = 0.95
+
+
+@dataclass
+class Totals:
+    """What a run has done so far, over all its attempts."""
+
+    step: int = 0
+    tokens: int = 0
+    step_seconds: float = 0.0
+    skipped_steps: int = 0
+    peak_memory_bytes: int = 0
+    loss: float | None = None
+    eval_loss_before: float | None = None
+    eval_loss: float | None = None
+    best_eval_loss: float | None = None
+    best_step: int | None = None
+
+
+@dataclass
+class Loop:
+    spec: Spec  # settled: no `auto` is left in its schedule
+    task: Task
+    stepper: Stepper
+    order: Order
+    held_out: Sequence[int]
+    meter: Meter
+    tracker: Tracker
+    output: Path
+    identity: dict[str, Any]  # stored with each checkpoint, for whoever resumes it
+
+    def __post_init__(self) -> None:
+        self.totals = Totals()
+        self._checkpoints = Checkpoints(self.output)
+        self._saved_step, self._saved_at = 0, time.monotonic()
+        self._skips_in_a_row, self._warned = 0, False
+        self._recent: deque[tuple[int, float]] = deque(maxlen=20)
+
+    def run(self, start: Checkpoint | None) -> Totals:
+        self._begin(start)
+        totals, last = self.totals, self.order.total_steps
+        while totals.step < last:
+            step = totals.step + 1
+            try:
+                line = self._step(step)
+            except Stopped:  # between passes, so the weights are still those of the step before
+                self._save()
+                raise
+            if len(self.held_out) and (step % int(self.spec.eval_steps) == 0 or step == last):
+                line |= self._evaluate(step)
+            self._record(line)
+            overdue = time.monotonic() - self._saved_at >= self.spec.save_seconds
+            if overdue or step % self.spec.save_steps == 0 or step in (last, totals.best_step):
+                self._save()
+        return totals
+
+    def _begin(self, start: Checkpoint | None) -> None:
+        with outputs.published(self.output / outputs.METRICS) as path:
+            path.write_bytes((start.folder / outputs.METRICS).read_bytes() if start else b"")
+        if start:
+            self._restore(start)
+            log.info("Going on from the checkpoint of step %d.", self.totals.step)
+        elif len(self.held_out):
+            self.tracker.update(phase="evaluating")
+            loss = self.stepper.evaluate(self.held_out, self.tracker.update)
+            self.totals.eval_loss_before = self.totals.eval_loss = loss
+            log.info("Before training: held-out loss %.4f, perplexity %.2f.", loss, perplexity(loss))
+        self._report()
+
+    def _step(self, step: int) -> dict[str, Any]:
+        totals, rate = self.totals, learning_rate(self.spec, step, self.order.total_steps)
+        self.meter.mark()
+        started = time.perf_counter()
+        result = self.stepper.step(self.order.examples(step).tolist(), step, rate, self.tracker.update)
+        seconds, memory = time.perf_counter() - started, self.meter.peak()
+
+        totals.step, totals.loss = step, result.loss
+        totals.tokens += result.tokens
+        totals.step_seconds += seconds
+        totals.skipped_steps += result.skipped
+        self._recent.append((result.tokens, seconds))
+        self._skips_in_a_row = self._skips_in_a_row + 1 if result.skipped else 0
+        if result.skipped:
+            self._note_skip(step, result.loss)
+        if memory > self.meter.budget * _NEAR_THE_LIMIT and not self._warned:
+            self._warned = True
+            log.warning("Memory is near the limit: %s is in use, and %s.", format_size(memory), self.meter.describe_budget())
+        return {
+            "step": step,
+            "epoch": self._epoch(),
+            "loss": result.loss,
+            "learning_rate": rate,
+            "grad_norm": result.grad_norm,
+            "tokens": result.tokens,
+            "seconds": seconds,
+            "memory_bytes": memory,
+        } | ({"skipped": True} if result.skipped else {})
+
+    def _note_skip(self, step: int, loss: float) -> None:
+        log.warning("Step %d was skipped: its loss or gradients are not finite.", step)
+        nothing_to_export = not math.isfinite(loss) or self.totals.skipped_steps == step
+        if self._skips_in_a_row >= _SKIPS_IN_A_ROW or (step == self.order.total_steps and nothing_to_export):
+            kept = f"The checkpoint of step {self._saved_step} is kept. " if self._saved_step else ""
+            raise TrainingError(
+                f"The loss or its gradients have been NaN or infinite since step {step - self._skips_in_a_row + 1}. "
+                f"{kept}Lower learning_rate, or set mixed_precision to bf16 or no."
+            )
+
+    def _evaluate(self, step: int) -> dict[str, float]:
+        # The result belongs on this step's line, so a pause waits for it.
+        self.tracker.update(("cancel",), phase="evaluating")
+        totals = self.totals
+        totals.eval_loss = loss = self.stepper.evaluate(self.held_out, lambda: self.tracker.update(("cancel",)))
+        if loss < (math.inf if totals.best_eval_loss is None else totals.best_eval_loss) and not self._skips_in_a_row:
+            totals.best_eval_loss, totals.best_step = loss, step
+        return {"eval_loss": loss, "eval_perplexity": perplexity(loss)}
+
+    def _record(self, line: dict[str, Any]) -> None:
+        with (self.output / outputs.METRICS).open("a") as metrics:
+            metrics.write(outputs.to_json(line) + "\n")
+        if "eval_loss" in line or line["step"] % max(1, self.order.total_steps // 200) == 0:
+            held_out = f", held-out loss {line['eval_loss']:.4f}" if "eval_loss" in line else ""
+            log.debug("Step %d of %d: loss %.4f%s.", line["step"], self.order.total_steps, line["loss"], held_out)
+        self._report(memory_bytes=line["memory_bytes"])
+
+    def _epoch(self) -> int:
+        return math.ceil(self.totals.step / self.order.steps_per_epoch)
+
+    def _report(self, **more: Any) -> None:
+        totals, last = self.totals, self.order.total_steps
+        if self._recent:
+            tokens, seconds = map(sum, zip(*self._recent, strict=True))
+            more |= {"tokens_per_second": tokens / seconds, "eta_seconds": seconds / len(self._recent) * (last - totals.step)}
+        self.tracker.update(
+            (),  # a stop is obeyed before the next pass, where it is checkpointed
+            phase="training",
+            progress=totals.step / last,
+            current_epoch=self._epoch(),
+            current_step=totals.step,
+            current_loss=totals.loss,
+            eval_loss=totals.eval_loss,
+            **more,
+        )
+
+    def _save(self) -> None:
+        totals, stepper = self.totals, self.stepper
+        if totals.step == self._saved_step or not math.isfinite(totals.loss or 0):
+            return  # weights whose loss is NaN must not push a good checkpoint out
+        totals.peak_memory_bytes = max(totals.peak_memory_bytes, self.meter.highest())
+        state = self.identity | {
+            "totals": asdict(totals),
+            "plan": asdict(stepper.plan),
+            "recoveries": stepper.recoveries,
+            "scaler": stepper.scaler.state_dict(),
+        }
+        tensors: dict[str, Any] = {
+            "weights": self.task.parameters,
+            "optimizer": optimizer_state(stepper.optimizer, self.task.parameters),
+            "random": {"torch": torch.get_rng_state()},
+        }
+        self._checkpoints.save(totals.step, state, tensors)
+        self._checkpoints.prune(self.spec.save_total_limit, totals.best_step)
+        self._saved_step, self._saved_at = totals.step, time.monotonic()
+        log.debug("Saved the checkpoint of step %d.", totals.step)
+
+    def _restore(self, start: Checkpoint) -> None:
+        stepper = self.stepper
+        start.load_weights(self.task.parameters)
+        restore_optimizer(stepper.optimizer, self.task.parameters, start.tensors("optimizer"))
+        torch.set_rng_state(start.tensors("random")["torch"].clone())
+        if start.state["scaler"]:
+            stepper.scaler.load_state_dict(start.state["scaler"])
+        stepper.recoveries = start.state["recoveries"]
+        self.totals = Totals(**start.state["totals"])
+        self._saved_step = self.totals.step
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))

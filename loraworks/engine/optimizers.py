@@ -1,0 +1,71 @@
+"""AdamW, its schedule, and its state as plain tensors and numbers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from loraworks.errors import SpecError
+from loraworks.spec import Spec
+
+Parameters = Mapping[str, torch.nn.Parameter]
+
+
+def build_optimizer(spec: Spec, parameters: Sequence[torch.nn.Parameter]) -> torch.optim.Optimizer:
+    # Norms and biases are the parameters with one dimension.
+    groups = [
+        {"params": group, "weight_decay": decay}
+        for group, decay in (
+            ([p for p in parameters if p.ndim > 1], spec.weight_decay),
+            ([p for p in parameters if p.ndim <= 1], 0.0),
+        )
+        if group
+    ]
+    settings: dict[str, Any] = {"lr": spec.learning_rate, "betas": spec.betas, "eps": spec.epsilon}
+    if not spec.use_8bit_optimizer:
+        return torch.optim.AdamW(groups, fused=True, **settings)
+    if parameters[0].device.type == "mps":
+        raise SpecError("use_8bit_optimizer needs a CUDA device or the CPU, not MPS. Turn it off.", "use_8bit_optimizer")
+    try:
+        import bitsandbytes
+    except ImportError:
+        raise SpecError("use_8bit_optimizer needs bitsandbytes. Install it.", "use_8bit_optimizer") from None
+    return bitsandbytes.optim.AdamW8bit(groups, **settings)
+
+
+def state_bytes(spec: Spec, parameters: Sequence[torch.nn.Parameter]) -> int:
+    """Two moments a weight. bitsandbytes keeps those of small tensors in fp32."""
+    return sum(p.numel() * (2 if spec.use_8bit_optimizer and p.numel() >= 4096 else 8) for p in parameters)
+
+
+def learning_rate(spec: Spec, step: int, total_steps: int) -> float:
+    """The rate for a step, counted from 1. The curves are those of transformers' schedulers."""
+    done = step - 1
+    if done < spec.warmup_steps:
+        return spec.learning_rate * done / spec.warmup_steps
+    share = (done - spec.warmup_steps) / max(1, total_steps - spec.warmup_steps)
+    factor = {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
+    return spec.learning_rate * factor[spec.lr_scheduler]
+
+
+def optimizer_state(optimizer: torch.optim.Optimizer, parameters: Parameters) -> dict[str, torch.Tensor]:
+    """Keyed as `<parameter>/<entry>`; an entry that is a whole number ends in `#`."""
+    tensors, seen = {}, set()
+    for name, parameter in parameters.items():
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, torch.Tensor):
+                # bitsandbytes shares its code books between parameters, which safetensors refuses.
+                tensors[f"{name}/{key}"] = value.clone() if value.data_ptr() in seen else value
+                seen.add(value.data_ptr())
+            else:
+                tensors[f"{name}/{key}#"] = torch.tensor(value)
+    return tensors
+
+
+def restore_optimizer(optimizer: torch.optim.Optimizer, parameters: Parameters, tensors: Mapping[str, torch.Tensor]) -> None:
+    for path, tensor in tensors.items():
+        name, key = path.rsplit("/", 1)
+        parameter = parameters[name]
+        value = tensor.item() if key.endswith("#") else tensor.to(parameter.device, copy=True)
+        optimizer.state[parameter][key.removesuffix("#")] = value

@@ -1,0 +1,122 @@
+"""One optimiser step or one evaluation, in as many passes as memory asks for."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from loraworks.engine.optimizers import build_optimizer
+from loraworks.engine.task import Task
+from loraworks.memory.exhaustion import unless_out_of_memory
+from loraworks.memory.meters import Meter
+from loraworks.memory.shortfall import shortfall
+from loraworks.memory.tuner import Plan
+from loraworks.spec import Spec
+
+log = logging.getLogger(__name__)
+
+_EXAMPLES_AT_HAND = 256  # bounds the work of splitting, and what evaluation loads at once
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    grad_norm: float
+    tokens: int
+    skipped: bool
+
+
+def split(task: Task, examples: Sequence[Any], tokens: float) -> list[list[Any]]:
+    """First fit, longest first. An example is never cut, so one above `tokens` goes alone."""
+    tokens = min(tokens, task.most_tokens)
+    pieces: list[tuple[list[Any], list[int]]] = []
+    for example in sorted(examples, key=task.length, reverse=True):
+        length = task.length(example)
+        recent = pieces[-_EXAMPLES_AT_HAND:]
+        if not (piece := next((p for p in recent if task.cost([*p[1], length]) <= tokens), None)):
+            pieces.append(piece := ([], []))
+        piece[0].append(example)
+        piece[1].append(length)
+    return [piece for piece, _ in pieces]
+
+
+class Stepper:
+    def __init__(self, spec: Spec, task: Task, meter: Meter, plan: Plan) -> None:
+        self._spec, self._task, self._meter = spec, task, meter
+        self._parameters = list(task.parameters.values())
+        self.optimizer = build_optimizer(spec, self._parameters)
+        self.scaler = torch.amp.GradScaler(meter.device.type, enabled=task.dtype == torch.float16)
+        self.plan = plan
+        self.recoveries = 0
+        self._piece: list[Any] = []
+        task.set_checkpointing(plan.gradient_checkpointing)
+
+    def step(self, numbers: Sequence[int], step: int, rate: float, between: Callable[[], None]) -> StepResult:
+        """`between` is called before each pass, and may raise to give the step up unapplied."""
+        examples = self._task.examples(numbers)
+        counts = self._task.counts(examples)
+        loss = self._fitted(partial(self._passes, examples, counts, step, between))
+
+        self.scaler.unscale_(self.optimizer)
+        norm = float(torch.nn.utils.clip_grad_norm_(self._parameters, self._spec.max_grad_norm or math.inf))
+        finite = math.isfinite(norm) and math.isfinite(loss)
+        if finite:
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate
+            self.optimizer.step()
+        self.scaler.update()
+        self._meter.sample()
+        self.optimizer.zero_grad()
+        return StepResult(loss, norm, sum(map(self._task.length, examples)), not finite)
+
+    @torch.no_grad()
+    def evaluate(self, numbers: Sequence[int], between: Callable[[], None]) -> float:
+        """Keeps sums only."""
+        batches = [numbers[i : i + _EXAMPLES_AT_HAND] for i in range(0, len(numbers), _EXAMPLES_AT_HAND)]
+        counts: Counter[str] = Counter()
+        for batch in batches:
+            counts.update(self._task.counts(self._task.examples(batch)))
+        return sum(self._fitted(partial(self._passes, self._task.examples(b), counts, None, between)) for b in batches)
+
+    def _passes(self, examples: list[Any], counts: dict[str, int], step: int | None, between: Callable[[], None]) -> float:
+        task, total = self._task, torch.zeros((), device=self._meter.device)
+        self.optimizer.zero_grad()
+        for self._piece in split(task, examples, self.plan.micro_batch_tokens):
+            between()
+            with self._meter.capped():
+                sums = task.losses(self._piece, step)
+                loss = torch.stack([task.weights[n] * sums[n] / max(1, counts[n]) for n in sums]).sum()
+                self._meter.sample()
+                if step is not None:
+                    self.scaler.scale(loss).backward()
+                total += loss.detach()
+        return float(total)
+
+    def _fitted(self, work: Callable[[], float]) -> float:
+        """Redo `work` in smaller pieces until it fits. The examples, and so the result, stay the same."""
+        while (result := unless_out_of_memory(work)) is None:
+            self.optimizer.zero_grad()
+            self._meter.release()
+            self._shrink()
+            self.recoveries += 1
+            log.warning("%s What is learnt does not change.", self.plan.reason)
+        return result
+
+    def _shrink(self) -> None:
+        task, plan = self._task, self.plan
+        tokens = task.cost([task.length(example) for example in self._piece])
+        ran_out = f"Memory ran out in a pass of {tokens} tokens, so"
+        if len(self._piece) > 1:
+            self.plan = replace(plan, micro_batch_tokens=tokens // 2, reason=f"{ran_out} passes are now {tokens // 2}.")
+        elif self._spec.use_gradient_checkpointing == "auto" and not plan.gradient_checkpointing:
+            self.plan = replace(plan, gradient_checkpointing=True, reason=f"{ran_out} gradient checkpointing is now on.")
+            task.set_checkpointing(True)
+        else:
+            needed = self._meter.used() + task.rough_bytes(tokens, plan.gradient_checkpointing)
+            why, fixes = f"for one example of {tokens} tokens", ["lower max_seq_length"]
+            raise shortfall(self._spec, self._meter, needed, why, fixes, fp32=task.dtype == torch.float32)

@@ -1,0 +1,41 @@
+"""What the engine needs from the thing that it trains."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+
+class Task(Protocol):
+    """An example is whatever `examples` returns; the engine only passes it back.
+
+    A step's loss is the weighted total of named terms. Each term is a sum over examples, divided
+    by a count that is known before the step starts, so no split can change it.
+    """
+
+    parameters: dict[str, torch.nn.Parameter]  # those that are trained
+    weights: dict[str, float]  # of each term
+    dtype: torch.dtype
+    most_tokens: float  # the largest pass that leaves each example's loss unchanged
+
+    def examples(self, numbers: Sequence[int]) -> list[Any]: ...
+
+    def longest(self, count: int) -> list[Any]:
+        """The training examples that take most memory, the longest first."""
+
+    def shortened(self, example: Any, length: int) -> Any: ...
+
+    def length(self, example: Any) -> int: ...
+
+    def cost(self, lengths: Sequence[int]) -> int:
+        """The tokens that go through the model in one pass over such examples, padding included."""
+
+    def rough_bytes(self, tokens: int, checkpointing: bool) -> int:
+        """A guess at a pass's memory, for when not even a short one can be measured."""
+
+    def counts(self, examples: Sequence[Any]) -> dict[str, int]: ...
+
+    def losses(self, examples: Sequence[Any], step: int | None) -> dict[str, torch.Tensor]:
+        """Each term's sum. `step` seeds whatever is random, and is None in evaluation."""
+
+    def set_checkpointing(self, on: bool) -> None: ...

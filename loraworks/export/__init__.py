@@ -1,0 +1,1 @@
+"""Writing artifacts, and loading them back to check them."""

@@ -1,0 +1,1 @@
+"""The fast path: the plain path's mathematics with less work."""

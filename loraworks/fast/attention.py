@@ -1,0 +1,147 @@
+"""Attention over examples laid end to end, hooked in through transformers' `AttentionInterface`.
+
+tests/fast/test_path.py holds it to the plain path, past the sliding window and the soft-cap.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+NAME = "loraworks_packed"
+_QUERY_BLOCK = 256
+
+
+class Unsupported(Exception):
+    """The model asks for something that the fast path would get wrong."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """Goes where a layer's mask would, and says how far back that layer sees."""
+
+    size: int | None
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, _mask)
+
+
+def _mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Window:
+    if use_vmap or getattr(config, "attention_chunk_size", None):
+        raise Unsupported("its attention mask is neither causal nor a sliding window")
+    return Window(local_size)
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,  # [1, heads, tokens, width]
+    key: torch.Tensor,  # [1, key heads, tokens, width]
+    value: torch.Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    example_lengths: Sequence[int] | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:  # [1, tokens, heads, width]
+    if example_lengths is None or not isinstance(attention_mask, Window):
+        raise Unsupported("its attention cannot be told where examples end")
+    for name, extra in others.items():
+        if isinstance(extra, torch.Tensor) and name not in ("position_ids", "cache_position"):
+            raise Unsupported(f"its attention takes {name}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    window = attention_mask.size if attention_mask.size and attention_mask.size < max(example_lengths) else None
+    # The CPU flash kernel's half-precision backward takes over twice as long as plain matmuls.
+    if softcap or window or (query.is_cpu and query.dtype != torch.float32):
+        return _BlockedAttention.apply(query[0], key[0], value[0], _Rule(example_lengths, scale, window, softcap))[None], None
+    grouped = query.shape[1] != key.shape[1]
+    attended = [
+        torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped).transpose(1, 2)
+        for q, k, v in zip(*(t.split(list(example_lengths), dim=2) for t in (query, key, value)), strict=True)
+    ]
+    return torch.cat(attended, dim=1), None
+
+
+@dataclass(frozen=True)
+class _Rule:
+    lengths: Sequence[int]
+    scale: float
+    window: int | None
+    softcap: float | None
+
+    def blocks(self, group: int) -> Iterator[tuple[slice, slice]]:
+        """Query rows, and the keys that they can see."""
+        start = 0
+        for length in self.lengths:
+            for first in range(start, start + length, _QUERY_BLOCK):
+                end = min(first + _QUERY_BLOCK, start + length)
+                earliest = max(start, first - self.window + 1) if self.window else start
+                yield slice(first * group, end * group), slice(earliest, end)
+            start += length
+
+    def weights(self, q: torch.Tensor, k: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """A block's softmax, and the soft-cap's slope at each score."""
+        rows, keys = q.shape[1], k.shape[1]
+        count = rows // group
+        scores = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=self.scale / (self.softcap or 1))
+        slope = None
+        if self.softcap:
+            slope = 1 - scores.tanh_().square()
+            scores *= self.softcap
+        scores[:, :, keys - count :] += _future(group, q.dtype, q.device)[:rows, :count]
+        if self.window and keys > self.window:
+            positions = torch.arange(keys, device=q.device)
+            distance = positions[keys - count :].repeat_interleave(group)[:, None] - positions
+            scores.masked_fill_(distance >= self.window, -torch.inf)
+        return scores.softmax(-1), slope
+
+
+@lru_cache(8)
+def _future(group: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    square = torch.full((_QUERY_BLOCK, _QUERY_BLOCK), -torch.inf, dtype=dtype, device=device)
+    return square.triu(1).repeat_interleave(group, dim=0)
+
+
+def _as_rows(by_token: torch.Tensor, key_heads: int) -> torch.Tensor:
+    """[tokens, heads, width] to [key heads, tokens * group, width], so that no key is repeated."""
+    return by_token.unflatten(1, (key_heads, -1)).transpose(0, 1).flatten(1, 2).contiguous()
+
+
+def _by_token(rows: torch.Tensor, group: int) -> torch.Tensor:
+    return rows.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+
+
+class _BlockedAttention(torch.autograd.Function):
+    """Keeps no scores: backward works them out again, so memory is linear in the length."""
+
+    @staticmethod
+    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: _Rule) -> torch.Tensor:
+        group = len(query) // len(key)
+        q, k, v = _as_rows(query.transpose(0, 1), len(key)), key.contiguous(), value.contiguous()
+        out = q.new_empty(*q.shape[:2], v.shape[-1])
+        for rows, keys in rule.blocks(group):
+            out[:, rows] = rule.weights(q[:, rows], k[:, keys], group)[0] @ v[:, keys]
+        ctx.save_for_backward(q, k, v)
+        ctx.rule, ctx.group = rule, group
+        return _by_token(out, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (q, k, v), rule, group = ctx.saved_tensors, ctx.rule, ctx.group
+        grad, zero = _as_rows(grad, len(k)), q.new_empty(())
+        grad_q = torch.empty_like(q)
+        grad_k, grad_v = (torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
+        for rows, keys in rule.blocks(group):
+            q_block, k_block, grad_block = (t.contiguous() for t in (q[:, rows], k[:, keys], grad[:, rows]))
+            weights, slope = rule.weights(q_block, k_block, group)
+            grad_v[:, keys] += weights.mT @ grad_block
+            grad_scores = torch._softmax_backward_data(grad_block @ v[:, keys].mT, weights, -1, weights.dtype)
+            if slope is not None:
+                grad_scores *= slope
+            grad_q[:, rows] = torch.baddbmm(zero, grad_scores, k_block, beta=0, alpha=rule.scale)
+            grad_k[:, keys] += torch.baddbmm(zero, grad_scores.mT, q_block, beta=0, alpha=rule.scale)
+        return _by_token(grad_q, group).transpose(0, 1), grad_k.to(k.dtype), grad_v.to(v.dtype), None

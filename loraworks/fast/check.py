@@ -1,0 +1,113 @@
+"""Before step one, the fast path is compared with the plain one. That makes an unknown model safe."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from loraworks.data.building import IGNORED
+from loraworks.data.prepare import Example
+from loraworks.errors import LoraworksError, first_line
+from loraworks.fast.attention import Unsupported
+from loraworks.fast.path import FastPath, PlainPath
+from loraworks.memory.exhaustion import is_out_of_memory
+from loraworks.models.dropout import CurrentPass
+
+# The relative differences that rounding explains, in the loss and in the whole gradient.
+_TOLERANCES = {"exact": (1e-4, 1e-3), "tf32": (5e-3, 5e-2), "half": (2e-2, 0.2)}
+_LENGTHS = (24, 17)
+
+
+@dataclass(frozen=True)
+class Choice:
+    used: bool
+    reason: str
+    loss_difference: float | None = None
+    gradient_difference: float | None = None
+
+
+def choose_path(
+    plain: PlainPath, current: CurrentPass, examples: Sequence[Example], dtype: torch.dtype
+) -> tuple[PlainPath | FastPath, Choice]:
+    """The path to train on, activated, and why."""
+    try:
+        fast = FastPath(plain.model, current)
+        choice = _compare(plain, fast, _small_batch(examples), dtype)
+    except Unsupported as error:
+        choice = Choice(False, f"The fast path does not suit this model: {error}.")
+    except Exception as error:
+        if is_out_of_memory(error) or isinstance(error, LoraworksError):
+            raise
+        choice = Choice(False, f"The fast path fails on this model: {first_line(error)}.")
+    path = fast if choice.used else plain
+    path.activate()
+    return path, choice
+
+
+def _small_batch(examples: Sequence[Example]) -> list[Example]:
+    """The ends of real examples, of unequal length, with all but their first tokens trained."""
+    batch = []
+    for example, length in zip((examples[0], examples[-1]), _LENGTHS, strict=True):
+        ids = example.ids[-length:]
+        batch.append(Example(len(batch), ids, np.where(np.arange(len(ids)) >= len(ids) // 4, ids, IGNORED)))
+    return batch
+
+
+def _compare(plain: PlainPath, fast: FastPath, batch: list[Example], dtype: torch.dtype) -> Choice:
+    model = plain.model
+    trained = [p for p in model.parameters() if p.requires_grad]
+    with _random_b(model):
+        results = []
+        for path in (plain, fast):
+            path.activate()
+            loss = path.summed_loss(batch, step=0)
+            results.append((loss.item(), torch.autograd.grad(loss, trained, materialize_grads=True)))
+        if _leaks(fast, batch):
+            return Choice(False, "This model carries state from token to token, so examples cannot be laid end to end.")
+    (plain_loss, plain_grads), (fast_loss, fast_grads) = results
+    loss_gap = abs(fast_loss - plain_loss) / max(abs(plain_loss), 1e-6)
+    error = torch.stack([(f - p).norm() for f, p in zip(fast_grads, plain_grads, strict=True)]).norm()
+    gradient_gap = float(error / torch.nn.utils.get_total_norm(plain_grads).clamp(min=1e-12))
+
+    tf32 = model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    loss_limit, gradient_limit = _TOLERANCES["half" if dtype != torch.float32 else "tf32" if tf32 else "exact"]
+    agrees = loss_gap <= loss_limit and gradient_gap <= gradient_limit
+    verdict = "agrees with" if agrees else "differs from"
+    reason = f"The fast path {verdict} the plain one: loss by {loss_gap:.1e}, gradients by {gradient_gap:.1e}."
+    return Choice(agrees, reason, loss_gap, gradient_gap)
+
+
+@contextmanager
+def _random_b(model: torch.nn.Module) -> Iterator[None]:
+    """B starts at zero, which would hide most faults."""
+    matrices = [p for name, p in model.named_parameters() if "lora_B" in name]
+    saved, generator = [p.data for p in matrices], torch.Generator().manual_seed(0)
+    for parameter in matrices:
+        parameter.data = (torch.randn(parameter.shape, generator=generator) * 0.02).to(parameter)
+    try:
+        yield
+    finally:
+        for parameter, data in zip(matrices, saved, strict=True):
+            parameter.data = data
+
+
+def _leaks(fast: FastPath, batch: list[Example]) -> bool:
+    """Whether the second example's loss has any gradient in the first's tokens.
+
+    That is exactly zero under attention, in any precision, so it shows a recurrent or convolution
+    state that would be lost in bf16's rounding.
+    """
+    first, second = (Example(e.number, e.ids[-6:], e.ids[-6:]) for e in batch)
+    embedded: list[torch.Tensor] = []
+
+    def watch(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with fast.model.get_input_embeddings().register_forward_hook(watch):
+        loss = fast.summed_loss([first._replace(labels=np.full_like(first.ids, IGNORED)), second], step=None)
+    (gradient,) = torch.autograd.grad(loss, embedded[0])
+    return bool(gradient[0, : len(first.ids)].nan_to_num().any())

@@ -1,0 +1,79 @@
+"""The two ways from examples to their summed next-token loss."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from loraworks.data.building import IGNORED
+from loraworks.data.prepare import Example
+from loraworks.fast import attention
+from loraworks.fast.lora import set_fused
+from loraworks.fast.loss import Head
+from loraworks.models.dropout import CurrentPass
+
+
+class PlainPath:
+    """Padded rows through the PEFT model, as a hand-written script would do it."""
+
+    def __init__(self, model: Any, current: CurrentPass, dtype: torch.dtype) -> None:
+        self.model, self._current, self._dtype = model, current, dtype
+        self._attention = model.config._attn_implementation
+
+    def activate(self) -> None:
+        set_fused(self.model, False)
+        self.model.get_base_model().set_attn_implementation(self._attention)
+
+    def cost(self, lengths: Sequence[int]) -> int:
+        return len(lengths) * max(lengths)
+
+    def summed_loss(self, examples: Sequence[Example], step: int | None) -> torch.Tensor:
+        width, device = max(len(e.ids) for e in examples), self.model.device
+        _place(self._current, examples, step, range(0, width * (len(examples) + 1), width))
+
+        def padded(rows: list[np.ndarray], value: int) -> torch.Tensor:
+            return torch.from_numpy(np.stack([np.pad(r, (0, width - len(r)), constant_values=value) for r in rows])).to(device)
+
+        ids, labels = padded([e.ids for e in examples], 0), padded([e.labels for e in examples], IGNORED)
+        mask = padded([np.ones_like(e.ids) for e in examples], 0)
+        with torch.autocast(device.type, self._dtype, enabled=self._dtype != torch.float32):
+            logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+
+
+class FastPath:
+    """Examples end to end in one row, fused adapters, and the head on trained tokens only."""
+
+    def __init__(self, model: Any, current: CurrentPass) -> None:
+        self.model, self._current = model, current
+        self._base = model.get_base_model()
+        self._head = Head.of(self._base)
+
+    def activate(self) -> None:
+        attention.register()
+        self._base.set_attn_implementation(attention.NAME)
+        if self._base.config._attn_implementation != attention.NAME:
+            raise attention.Unsupported("its attention cannot be replaced")
+        set_fused(self.model, True)
+
+    def cost(self, lengths: Sequence[int]) -> int:
+        return sum(lengths)
+
+    def summed_loss(self, examples: Sequence[Example], step: int | None) -> torch.Tensor:
+        lengths = [len(e.ids) for e in examples]
+        _place(self._current, examples, step, [0, *accumulate(lengths)])
+        targets = np.concatenate([np.append(e.labels[1:], IGNORED) for e in examples])
+        trained = np.flatnonzero(targets != IGNORED)
+        arrays = np.concatenate([e.ids for e in examples]), np.concatenate([np.arange(n) for n in lengths]), trained, targets[trained]
+        ids, positions, rows, wanted = (torch.from_numpy(array).to(self.model.device) for array in arrays)
+        output = self._base.base_model(input_ids=ids[None], position_ids=positions[None], use_cache=False, example_lengths=lengths)
+        return self._head.summed_loss(output.last_hidden_state[0].index_select(0, rows), wanted)
+
+
+def _place(current: CurrentPass, examples: Sequence[Example], step: int | None, starts: Sequence[int]) -> None:
+    """`starts` has each example's first row, and then the number of rows."""
+    current.step, current.rows = step, starts[-1]
+    current.places = [(e.number, start, len(e.ids)) for e, start in zip(examples, starts, strict=False)]

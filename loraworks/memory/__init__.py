@@ -1,0 +1,1 @@
+"""Measuring memory, capping it, and choosing how a step is split."""

@@ -1,0 +1,30 @@
+"""The refusal of a job that cannot fit: what it needs, what there is, and what would help."""
+
+from loraworks.errors import DoesNotFitError
+from loraworks.memory.meters import Meter
+from loraworks.sizes import MIB, format_size
+from loraworks.spec import Spec
+
+
+class Shortfall(DoesNotFitError):
+    needed = 0
+
+
+def shortfall(spec: Spec, meter: Meter, needed: int, why: str, fixes: list[str], *, fp32: bool) -> Shortfall:
+    needed = max(needed, meter.budget + MIB)
+    roomy = -(-int(needed * 1.15) // (64 * MIB)) * 64
+    more = f"raise memory_limit, to {roomy}MiB or more" if meter.limited else "use a device with more memory"
+    fixes = [more, *fixes]
+    if spec.use_gradient_checkpointing is False:
+        fixes.append("set use_gradient_checkpointing=auto, which keeps far fewer activations")
+    if not spec.fast_path:
+        fixes.append("set fast_path=true, which never holds a whole batch's logits")
+    if fp32:
+        fixes.append("set mixed_precision=bf16, which halves weights and activations")
+    error = Shortfall(
+        f"The job does not fit in memory. It needs about {format_size(needed)} {why}, and "
+        f"{meter.describe_budget()}. To make it fit: {'; or '.join(fixes)}; or use a smaller base_model.",
+        "memory_limit",
+    )
+    error.needed = needed
+    return error

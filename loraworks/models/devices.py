@@ -1,0 +1,61 @@
+"""The device and the precision that a job runs with."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from loraworks.errors import SpecError
+from loraworks.memory.host import keep_freed_memory
+from loraworks.spec import Spec
+
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "no": torch.float32}
+
+
+def choose_device(spec: Spec) -> torch.device:
+    # Passes of varying length fragment the default allocator. This is read when CUDA starts.
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    kind = next(k for k, there in present.items() if there) if spec.device == "auto" else spec.device
+    if not present[kind]:
+        raise SpecError(f"device is {kind}, but this machine has none that torch can use. Set device=auto.", "device")
+    return torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+
+
+def choose_precision(spec: Spec, device: torch.device) -> str:
+    if spec.mixed_precision != "auto":
+        return spec.mixed_precision
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if device.type == "mps":
+        return "no"
+    # Without these instructions bf16 is emulated, and slower than fp32.
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported() else "no"
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{device.type} ({platform.machine()}, {torch.get_num_threads()} threads)"
+
+
+@contextmanager
+def process_settings(spec: Spec, device: torch.device) -> Iterator[None]:
+    """What a job sets for the whole process, put back afterwards for the library's callers."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if device.type == "cuda":
+        matmul.fp32_precision = "tf32" if spec.use_tf32 else "ieee"
+    keep = spec.fast_path and device.type == "cpu"
+    if keep:
+        keep_freed_memory(True)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        matmul.fp32_precision = before
+        if keep:
+            keep_freed_memory(False)

@@ -1,0 +1,69 @@
+"""The names in a run's output folder, and writing to it so that a crash leaves nothing half done."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+ADAPTER = "adapter"
+CHECKPOINTS = "checkpoints"
+DATA_REPORT = "data_report.json"
+LOG = "train.log"
+LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+METRICS = "metrics.jsonl"
+REPORT = "report.json"
+SINGLE_FILE = "lora_model.safetensors"
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: a loss that is not finite becomes null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent)
+
+
+@contextmanager
+def published(target: Path) -> Iterator[Path]:
+    """A hidden path to write a file or folder at. It becomes `target` once it is whole and on disk."""
+    partial = target.with_name(f".partial-{target.name}")
+    remove(partial)
+    try:
+        yield partial
+        for path in (*partial.rglob("*"), partial):
+            _sync(path)
+        if target.is_dir():
+            remove(target)
+        partial.replace(target)
+        _sync(target.parent)
+    finally:
+        remove(partial)
+
+
+def write_json(target: Path, value: Any) -> None:
+    with published(target) as path:
+        path.write_text(to_json(value, indent=2) + "\n")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,95 @@
+"""The paths that a spec names, and keeping them inside the folders that an operator allows."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from loraworks.errors import ModelError, SpecError
+from loraworks.spec import Spec
+
+HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
+HUB_SHORTHANDS = {"wikitext": ("Salesforce/wikitext", "wikitext-2-raw-v1")}
+
+
+def default_home() -> Path:
+    return Path(os.environ.get("LORAWORKS_HOME") or "~/.loraworks").expanduser().absolute()
+
+
+def exists(path: Path) -> bool:
+    """`Path.exists`, but a name that the system refuses is simply not there."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
+def map_paths(settings: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
+    """The settings with `change(value, param)` applied to each value that may be a path."""
+
+    def changed(group: Any, keys: Sequence[str], prefix: str = "") -> Any:
+        if not isinstance(group, dict):
+            return group
+        return group | {k: change(group[k], prefix + k) for k in keys if isinstance(group.get(k), str)}
+
+    result = changed(settings, ("base_model", "dataset_path", "eval_dataset_path", "dataset_name"))
+    if isinstance(mix := result.get("datasets"), list):
+        result["datasets"] = [changed(entry, ("path", "name"), f"datasets.{i}.") for i, entry in enumerate(mix)]
+    return result
+
+
+def confine(spec: Spec, roots: Sequence[Path]) -> Spec:
+    """The spec with its paths made absolute, or an error if one leads outside `roots`."""
+    roots = [root.resolve() for root in roots]
+
+    def inside(path: Path) -> bool:
+        real = Path(os.path.realpath(path))
+        return any(real.is_relative_to(root) for root in roots)
+
+    def resolve(value: str, param: str) -> str:
+        path = next((root / value for root in roots if exists(root / value)), None)
+        may_be_on_hub = not param.endswith("path") and HUB_ID.fullmatch(value)
+        if path is None and (may_be_on_hub or value in HUB_SHORTHANDS):
+            return value
+        path = path or roots[0] / value
+        # Whether an outside path exists is not the caller's to learn, so this comes first.
+        outside = next((p for p in _with_links(path, inside) if not inside(p)), None)
+        if outside:
+            through = f" (through the link {outside.name})" if outside.is_symlink() and inside(outside.parent) else ""
+            raise SpecError(
+                f'{param} "{value}" leads outside the data roots{through}. Move it into one of '
+                f"{', '.join(map(str, roots))}, upload it, or add its folder to LORAWORKS_DATA_ROOTS.",
+                param,
+            )
+        return os.path.normpath(path) if ".." not in path.parts else os.path.realpath(path)
+
+    return Spec.parse(map_paths(spec.model_dump(exclude_unset=True), resolve))
+
+
+def _with_links(path: Path, inside: Callable[[Path], bool]) -> list[Path]:
+    """The path, and every link that reading it as a folder would follow."""
+    found, folders, seen = [path], [path], set()
+    for folder in folders:
+        if inside(folder) and (real := os.path.realpath(folder)) not in seen:
+            seen.add(real)
+            for parent, subfolders, files in os.walk(folder):
+                links = [p for name in subfolders + files if (p := Path(parent, name)).is_symlink()]
+                found += links
+                folders += [link for link in links if link.name in subfolders]
+    return found
+
+
+def check_model_name(name: str) -> None:
+    """What can be known about `base_model` without the network or the model's libraries."""
+    folder = Path(name).expanduser()
+    if not exists(folder):
+        if not HUB_ID.fullmatch(name):
+            raise ModelError(
+                f'base_model "{name}" is neither a folder that exists nor a hub id such as '
+                "HuggingFaceTB/SmolLM2-135M-Instruct.",
+                "base_model",
+            )
+    elif not exists(folder / "config.json"):
+        raise ModelError(
+            f'base_model "{name}" has no config.json. Name a folder that save_pretrained wrote for a '
+            "whole model, not an adapter or a single file.",
+            "base_model",
+        )

@@ -1,0 +1,170 @@
+"""A whole run, top to bottom: set up, plan, train, export, report."""
+
+import fcntl
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from loraworks import outputs
+from loraworks.data.report import held_out_rows
+from loraworks.data.sources import Uploads
+from loraworks.engine.checkpoints import Checkpoint, Checkpoints
+from loraworks.engine.loop import Loop, Totals, perplexity
+from loraworks.engine.reporting import Reporter, Tracker
+from loraworks.engine.stepper import Stepper
+from loraworks.errors import ConflictError, DoesNotFitError, LoraworksError, writing_to
+from loraworks.export.adapter import export_adapter
+from loraworks.export.samples import sample_answers
+from loraworks.memory.exhaustion import unless_out_of_memory
+from loraworks.memory.shortfall import Shortfall
+from loraworks.memory.tuner import Plan
+from loraworks.readiness import Loaded, Setup
+from loraworks.sizes import format_size
+from loraworks.spec import Spec
+
+log = logging.getLogger(__name__)
+
+REPORT_FORMAT = 1
+
+
+def train(spec: Spec | Mapping[str, Any], output: str | os.PathLike[str], *, resume: bool = False) -> dict[str, Any]:
+    """Train in this process, write the adapter under `output`, and return the run's report.
+
+    With `resume`, go on from the newest checkpoint in `output`. Progress goes to the `loraworks`
+    logger. Raises a `LoraworksError` that names the cause and the fix.
+    """
+    return run_training(Spec.parse(spec), Path(output), lambda progress: None, resume=resume)
+
+
+def plan(spec: Spec | Mapping[str, Any]) -> dict[str, Any]:
+    """Measure whether and how a job fits on this machine. `fits` and `peak_memory_bytes` are always there."""
+    setup = Setup(Spec.parse(spec), {}, Tracker(lambda progress: None))
+    try:
+        with setup.loaded() as loaded:
+            return loaded.describe(loaded.measure_plan())
+    except Shortfall as error:
+        return {"fits": False, "peak_memory_bytes": error.needed, "reason": error.message, **setup.describe()}
+
+
+def run_training(
+    spec: Spec, output: Path, reporter: Reporter, *, resume: bool, uploads: Uploads | None = None, memory_kills: int = 0
+) -> dict[str, Any]:
+    """Raises `Stopped` if the reporter asks for a pause or a cancel."""
+    with writing_to(output), _owning(output, resume):
+        report = unless_out_of_memory(lambda: _run(spec, output, Tracker(reporter), uploads or {}, memory_kills))
+        if report is None:
+            raise DoesNotFitError("Memory ran out outside a training pass. Free some, or raise memory_limit.", "memory_limit")
+        return report
+
+
+def _run(spec: Spec, output: Path, tracker: Tracker, uploads: Uploads, memory_kills: int) -> dict[str, Any]:
+    started = time.monotonic()
+    setup = Setup(spec, uploads, tracker)
+    start = Checkpoints(output).latest()
+    if start:
+        _check_same_run(setup, start)
+    outputs.write_json(output / outputs.DATA_REPORT, setup.data_report | {"held_out_rows": held_out_rows(setup.data)})
+
+    with setup.loaded() as loaded:
+        tracker.update(phase="planning")
+        conditions = loaded.conditions(memory_kills)
+        stored = Plan(**start.state["plan"]) if start and start.state["conditions"] == conditions else None
+        plan = stored or loaded.measure_plan(memory_kills)
+        log.info("Passes of up to %d tokens; %s at the peak. %s", plan.micro_batch_tokens, format_size(plan.peak_memory_bytes), plan.reason)
+
+        stepper = Stepper(setup.spec, loaded.task, loaded.meter, plan)
+        identity = {"spec": spec.model_dump(mode="json"), "data": setup.data.fingerprint, "conditions": conditions}
+        held_out = setup.data.held_out.tolist()
+        totals = Loop(setup.spec, loaded.task, stepper, setup.order, held_out, loaded.meter, tracker, output, identity).run(start)
+        stepper.optimizer.state.clear()
+
+        tracker.update(phase="exporting", eta_seconds=None)
+        result = _export(loaded, totals, output)
+        tracker.update((), eval_loss=result["eval_loss_after"])
+        report = {
+            "format_version": REPORT_FORMAT,
+            "spec": setup.spec.model_dump(mode="json"),
+            "plan": loaded.describe(stepper.plan),
+            "fast_path": asdict(loaded.fast_path),
+            "trainable_parameters": setup.trainable_parameters,
+            "total_parameters": setup.total_parameters,
+            "steps": totals.step,
+            "skipped_steps": totals.skipped_steps,
+            "out_of_memory_recoveries": stepper.recoveries,
+            "peak_memory_bytes": max(totals.peak_memory_bytes, loaded.meter.highest()),
+            "run_seconds": time.monotonic() - started + (start.state["totals"]["step_seconds"] if start else 0),
+            "step_seconds": totals.step_seconds,
+            "tokens": totals.tokens,
+            "tokens_per_second": totals.tokens / totals.step_seconds,
+            "final_loss": totals.loss,
+            **result,
+            "notes": setup.notes,
+        }
+    outputs.write_json(output / outputs.REPORT, report)
+    log.info("Finished: stock PEFT loads the adapter of step %d and gives the same logits.", result["exported_step"])
+    return report
+
+
+def _export(loaded: Loaded, totals: Totals, output: Path) -> dict[str, Any]:
+    setup = loaded.setup
+    step, after = totals.step, totals.eval_loss
+    if setup.spec.load_best_model_at_end and totals.best_step and totals.best_step != step:
+        if best := Checkpoints(output).open(totals.best_step):
+            best.load_weights(loaded.task.parameters)
+            step, after = totals.best_step, totals.best_eval_loss
+        else:
+            setup.notes.append("The best checkpoint is damaged, so the last step was exported.")
+    result: dict[str, Any] = {"exported_step": step, "best_step": totals.best_step}
+    for when, loss in (("before", totals.eval_loss_before), ("after", after)):
+        result |= {f"eval_loss_{when}": loss, f"perplexity_{when}": None if loss is None else perplexity(loss)}
+
+    model = loaded.task.plain_model()
+    loaded.meter.release()
+    result["samples"] = sample_answers(model, setup.spec, setup.data)
+    return result | {"export_check": export_adapter(model, setup.spec, setup.data, result, output)}
+
+
+def _check_same_run(setup: Setup, start: Checkpoint) -> None:
+    step = start.state["totals"]["step"]
+    if changed := setup.asked.conflicts_with(start.state["spec"]):
+        before = start.state["spec"].get(changed[0])
+        problem = f"{', '.join(changed)} changed since it was written ({changed[0]} was {before})"
+    elif start.state["data"] != setup.data.fingerprint:
+        problem = "the data has changed since it was written"
+    elif step > setup.order.total_steps:
+        problem = f"the run would now end at step {setup.order.total_steps}"
+    else:
+        return
+    raise ConflictError(f"Cannot go on from the checkpoint of step {step}: {problem}. Put that back, or start a new run.")
+
+
+@contextmanager
+def _owning(output: Path, resume: bool) -> Iterator[None]:
+    """Lock the folder, make sure that no earlier run in it is lost, and send the log there."""
+    output.mkdir(parents=True, exist_ok=True)
+    results = (outputs.ADAPTER, outputs.SINGLE_FILE, outputs.REPORT)
+    if not resume and (Checkpoints(output).steps() or any((output / name).exists() for name in results)):
+        raise ConflictError(f"{output} already holds a run. Resume it (--resume), or choose another folder.")
+    logger = logging.getLogger("loraworks")
+    with (output / outputs.LOG).open("a", encoding="utf-8", errors="replace") as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConflictError(f"Another run is writing to {output}. Wait for it, or choose another folder.") from None
+        handler, level = logging.StreamHandler(stream), logger.level
+        handler.setFormatter(logging.Formatter(outputs.LOG_FORMAT))
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
+        try:
+            yield
+        except LoraworksError as error:
+            handler.handle(log.makeRecord(log.name, logging.ERROR, "", 0, "%s", (error.message,), None))
+            raise
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)

@@ -1,0 +1,1 @@
+"""What the loop trains: batches, summed losses and export."""
