@@ -12,7 +12,16 @@ from loraworks.spec import Spec
 if TYPE_CHECKING:
     from loraworks.run import plan, train
 
-__all__ = ["DataError", "DoesNotFitError", "LoraworksError", "ModelError", "Spec", "SpecError", "plan", "train"]
+__all__ = [
+    "DataError",
+    "DoesNotFitError",
+    "LoraworksError",
+    "ModelError",
+    "Spec",
+    "SpecError",
+    "plan",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -62,6 +62,11 @@ class ConflictError(InputError):
     status = 409
 
 
+class BusyError(InputError):
+    code = "busy"
+    status = 429
+
+
 class TrainingError(LoraworksError):
     code = "training_failed"
 
@@ -115,5 +120,7 @@ def writing_to(folder: Path) -> Iterator[None]:
                 "again; a job goes on from its last checkpoint."
             ) from None
         if number in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
-            raise StorageError(f"Cannot write to {folder}: {first_line(error)}. Use a writable folder.") from None
+            raise StorageError(
+                f"Cannot write to {folder}: {first_line(error)}. Use a writable folder."
+            ) from None
         raise

@@ -32,7 +32,9 @@ def map_paths(settings: dict[str, Any], change: Callable[[str, str], str]) -> di
 
     result = changed(settings, ("base_model", "dataset_path", "eval_dataset_path", "dataset_name"))
     if isinstance(mix := result.get("datasets"), list):
-        result["datasets"] = [changed(entry, ("path", "name"), f"datasets.{i}.") for i, entry in enumerate(mix)]
+        result["datasets"] = [
+            changed(entry, ("path", "name"), f"datasets.{i}.") for i, entry in enumerate(mix)
+        ]
     return result
 
 
@@ -53,7 +55,11 @@ def confine(spec: Spec, roots: Sequence[Path]) -> Spec:
         # Whether an outside path exists is not the caller's to learn, so this comes first.
         outside = next((p for p in _with_links(path, inside) if not inside(p)), None)
         if outside:
-            through = f" (through the link {outside.name})" if outside.is_symlink() and inside(outside.parent) else ""
+            through = (
+                f" (through the link {outside.name})"
+                if outside.is_symlink() and inside(outside.parent)
+                else ""
+            )
             raise SpecError(
                 f'{param} "{value}" leads outside the data roots{through}. Move it into one of '
                 f"{', '.join(map(str, roots))}, upload it, or add its folder to LORAWORKS_DATA_ROOTS.",

@@ -24,7 +24,13 @@ from loraworks.memory.shortfall import Shortfall, shortfall
 from loraworks.memory.tuner import Plan, Tuner
 from loraworks.models.adapter import attach_adapter, check_targets
 from loraworks.models.base import load_base, skeleton
-from loraworks.models.devices import PRECISIONS, choose_device, choose_precision, device_name, process_settings
+from loraworks.models.devices import (
+    PRECISIONS,
+    choose_device,
+    choose_precision,
+    device_name,
+    process_settings,
+)
 from loraworks.models.vocabulary import load_vocabulary
 from loraworks.sizes import MIB, format_size
 from loraworks.spec import Spec
@@ -44,7 +50,9 @@ class Setup:
         empty = skeleton(spec.base_model, vocabulary.config)
         check_targets(spec, empty)
         with torch.random.fork_rng([]):
-            self.trainable_parameters, self.total_parameters = attach_adapter(spec, empty, []).get_nb_trainable_parameters()
+            self.trainable_parameters, self.total_parameters = attach_adapter(
+                spec, empty, []
+            ).get_nb_trainable_parameters()
 
         self.data = prepare(spec, vocabulary, uploads)
         _check_trainable(spec, self.data)
@@ -55,9 +63,13 @@ class Setup:
         self.dtype = PRECISIONS[self.spec.mixed_precision]
         self.notes: list[str] = list(self.data_report["notes"])
         if spec.max_steps and spec.num_epochs != Spec.model_fields["num_epochs"].default:
-            self.notes.append(f"max_steps is set, so the run has {spec.max_steps} steps whatever num_epochs says.")
+            self.notes.append(
+                f"max_steps is set, so the run has {spec.max_steps} steps whatever num_epochs says."
+            )
         if spec.warmup_steps >= self.order.total_steps:
-            self.notes.append("warmup_steps is not below the number of steps, so the rate never reaches its peak.")
+            self.notes.append(
+                "warmup_steps is not below the number of steps, so the rate never reaches its peak."
+            )
         if spec.eval_steps != "auto" and not len(self.data.held_out):
             self.notes.append("eval_steps is set, but there is no held-out data to evaluate.")
         tracker.update(total_steps=self.order.total_steps)
@@ -123,19 +135,25 @@ class Setup:
     def _weight_bytes(self) -> int:
         """The base, and the adapter in fp32 with its gradients and optimiser state."""
         frozen = self.total_parameters - self.trainable_parameters
-        return frozen * self.dtype.itemsize + self.trainable_parameters * (10 if self.spec.use_8bit_optimizer else 16)
+        return frozen * self.dtype.itemsize + self.trainable_parameters * (
+            10 if self.spec.use_8bit_optimizer else 16
+        )
 
     def _no_room(self, meter: Meter, before: int, weights: int) -> Shortfall:
         spec, longest = self.spec, int(self.data.lengths.max())
         checkpointing = spec.use_gradient_checkpointing is not False
-        activations = rough_pass_bytes(self.data.vocabulary.config, self.dtype, longest, checkpointing, spec.fast_path)
+        activations = rough_pass_bytes(
+            self.data.vocabulary.config, self.dtype, longest, checkpointing, spec.fast_path
+        )
         runtime = before + 256 * MIB  # kernels, their caches and the check of the fast path are yet to come
         why = (
             f"({format_size(weights)} for weights and optimiser, {format_size(runtime)} for the runtime, and an "
             f"estimated {format_size(activations)} for its longest example)"
         )
         fixes = ["lower rank or max_seq_length"] if before + weights <= meter.budget else []
-        return shortfall(spec, meter, runtime + weights + activations, why, fixes, fp32=self.dtype == torch.float32)
+        return shortfall(
+            spec, meter, runtime + weights + activations, why, fixes, fp32=self.dtype == torch.float32
+        )
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -164,7 +182,12 @@ class Loaded:
     def conditions(self, memory_kills: int) -> list[Any]:
         """A stored plan holds for as long as these do."""
         spec = self.setup.spec
-        settings = spec.mixed_precision, spec.memory_limit, spec.micro_batch_tokens, spec.use_gradient_checkpointing
+        settings = (
+            spec.mixed_precision,
+            spec.memory_limit,
+            spec.micro_batch_tokens,
+            spec.use_gradient_checkpointing,
+        )
         return [device_name(self.setup.device), self.fast_path.used, memory_kills, *settings]
 
     def describe(self, plan: Plan) -> dict[str, Any]:
@@ -192,4 +215,6 @@ def _order(spec: Spec, data: Prepared) -> Order:
     parts = np.split(data.train, np.searchsorted(data.train, data.starts[1:count]))
     if not spec.curriculum:
         return Order(spec, parts)
-    return Order(spec, parts, data.column("difficulty") if spec.curriculum.difficulty_column else data.lengths)
+    return Order(
+        spec, parts, data.column("difficulty") if spec.curriculum.difficulty_column else data.lengths
+    )

@@ -32,7 +32,9 @@ log = logging.getLogger(__name__)
 REPORT_FORMAT = 1
 
 
-def train(spec: Spec | Mapping[str, Any], output: str | os.PathLike[str], *, resume: bool = False) -> dict[str, Any]:
+def train(
+    spec: Spec | Mapping[str, Any], output: str | os.PathLike[str], *, resume: bool = False
+) -> dict[str, Any]:
     """Train in this process, write the adapter under `output`, and return the run's report.
 
     With `resume`, go on from the newest checkpoint in `output`. Progress goes to the `loraworks`
@@ -52,13 +54,23 @@ def plan(spec: Spec | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def run_training(
-    spec: Spec, output: Path, reporter: Reporter, *, resume: bool, uploads: Uploads | None = None, memory_kills: int = 0
+    spec: Spec,
+    output: Path,
+    reporter: Reporter,
+    *,
+    resume: bool,
+    uploads: Uploads | None = None,
+    memory_kills: int = 0,
 ) -> dict[str, Any]:
     """Raises `Stopped` if the reporter asks for a pause or a cancel."""
     with writing_to(output), _owning(output, resume):
-        report = unless_out_of_memory(lambda: _run(spec, output, Tracker(reporter), uploads or {}, memory_kills))
+        report = unless_out_of_memory(
+            lambda: _run(spec, output, Tracker(reporter), uploads or {}, memory_kills)
+        )
         if report is None:
-            raise DoesNotFitError("Memory ran out outside a training pass. Free some, or raise memory_limit.", "memory_limit")
+            raise DoesNotFitError(
+                "Memory ran out outside a training pass. Free some, or raise memory_limit.", "memory_limit"
+            )
         return report
 
 
@@ -68,19 +80,32 @@ def _run(spec: Spec, output: Path, tracker: Tracker, uploads: Uploads, memory_ki
     start = Checkpoints(output).latest()
     if start:
         _check_same_run(setup, start)
-    outputs.write_json(output / outputs.DATA_REPORT, setup.data_report | {"held_out_rows": held_out_rows(setup.data)})
+    outputs.write_json(
+        output / outputs.DATA_REPORT, setup.data_report | {"held_out_rows": held_out_rows(setup.data)}
+    )
 
     with setup.loaded() as loaded:
         tracker.update(phase="planning")
         conditions = loaded.conditions(memory_kills)
         stored = Plan(**start.state["plan"]) if start and start.state["conditions"] == conditions else None
         plan = stored or loaded.measure_plan(memory_kills)
-        log.info("Passes of up to %d tokens; %s at the peak. %s", plan.micro_batch_tokens, format_size(plan.peak_memory_bytes), plan.reason)
+        log.info(
+            "Passes of up to %d tokens; %s at the peak. %s",
+            plan.micro_batch_tokens,
+            format_size(plan.peak_memory_bytes),
+            plan.reason,
+        )
 
         stepper = Stepper(setup.spec, loaded.task, loaded.meter, plan)
-        identity = {"spec": spec.model_dump(mode="json"), "data": setup.data.fingerprint, "conditions": conditions}
+        identity = {
+            "spec": spec.model_dump(mode="json"),
+            "data": setup.data.fingerprint,
+            "conditions": conditions,
+        }
         held_out = setup.data.held_out.tolist()
-        totals = Loop(setup.spec, loaded.task, stepper, setup.order, held_out, loaded.meter, tracker, output, identity).run(start)
+        totals = Loop(
+            setup.spec, loaded.task, stepper, setup.order, held_out, loaded.meter, tracker, output, identity
+        ).run(start)
         stepper.optimizer.state.clear()
 
         tracker.update(phase="exporting", eta_seconds=None)
@@ -97,7 +122,9 @@ def _run(spec: Spec, output: Path, tracker: Tracker, uploads: Uploads, memory_ki
             "skipped_steps": totals.skipped_steps,
             "out_of_memory_recoveries": stepper.recoveries,
             "peak_memory_bytes": max(totals.peak_memory_bytes, loaded.meter.highest()),
-            "run_seconds": time.monotonic() - started + (start.state["totals"]["step_seconds"] if start else 0),
+            "run_seconds": time.monotonic()
+            - started
+            + (start.state["totals"]["step_seconds"] if start else 0),
             "step_seconds": totals.step_seconds,
             "tokens": totals.tokens,
             "tokens_per_second": totals.tokens / totals.step_seconds,
@@ -106,7 +133,10 @@ def _run(spec: Spec, output: Path, tracker: Tracker, uploads: Uploads, memory_ki
             "notes": setup.notes,
         }
     outputs.write_json(output / outputs.REPORT, report)
-    log.info("Finished: stock PEFT loads the adapter of step %d and gives the same logits.", result["exported_step"])
+    log.info(
+        "Finished: stock PEFT loads the adapter of step %d and gives the same logits.",
+        result["exported_step"],
+    )
     return report
 
 
@@ -121,7 +151,10 @@ def _export(loaded: Loaded, totals: Totals, output: Path) -> dict[str, Any]:
             setup.notes.append("The best checkpoint is damaged, so the last step was exported.")
     result: dict[str, Any] = {"exported_step": step, "best_step": totals.best_step}
     for when, loss in (("before", totals.eval_loss_before), ("after", after)):
-        result |= {f"eval_loss_{when}": loss, f"perplexity_{when}": None if loss is None else perplexity(loss)}
+        result |= {
+            f"eval_loss_{when}": loss,
+            f"perplexity_{when}": None if loss is None else perplexity(loss),
+        }
 
     model = loaded.task.plain_model()
     loaded.meter.release()
@@ -140,7 +173,9 @@ def _check_same_run(setup: Setup, start: Checkpoint) -> None:
         problem = f"the run would now end at step {setup.order.total_steps}"
     else:
         return
-    raise ConflictError(f"Cannot go on from the checkpoint of step {step}: {problem}. Put that back, or start a new run.")
+    raise ConflictError(
+        f"Cannot go on from the checkpoint of step {step}: {problem}. Put that back, or start a new run."
+    )
 
 
 @contextmanager
@@ -155,7 +190,9 @@ def _owning(output: Path, resume: bool) -> Iterator[None]:
         try:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ConflictError(f"Another run is writing to {output}. Wait for it, or choose another folder.") from None
+            raise ConflictError(
+                f"Another run is writing to {output}. Wait for it, or choose another folder."
+            ) from None
         handler, level = logging.StreamHandler(stream), logger.level
         handler.setFormatter(logging.Formatter(outputs.LOG_FORMAT))
         logger.addHandler(handler)

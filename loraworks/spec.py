@@ -55,7 +55,9 @@ Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_bool)]
 Name = Annotated[str, Field(min_length=1, max_length=1024), BeforeValidator(_as_text)]
 Text = Annotated[str, Field(min_length=1, max_length=200_000)]
 AutoCount = Annotated[Literal["auto"] | Count, _expect('"auto" or a whole number from 1 to 1,000,000,000')]
-Column = Annotated[Count | Name, Field(union_mode="smart"), _expect("a column's name, or its position from 1")]
+Column = Annotated[
+    Count | Name, Field(union_mode="smart"), _expect("a column's name, or its position from 1")
+]
 Role = Literal["system", "user", "assistant", "tool"]
 
 
@@ -197,7 +199,9 @@ class DataSpec(Group):
     """Held-out data of its own, in place of a split."""
     eval_dataset_id: Name | None = None
     """The same, from an upload."""
-    eval_fraction: Annotated[Literal["auto"] | Fraction, _expect('"auto" or a number from 0 to below 1')] = "auto"
+    eval_fraction: Annotated[Literal["auto"] | Fraction, _expect('"auto" or a number from 0 to below 1')] = (
+        "auto"
+    )
     """The share held out; 0 turns the split off. `auto` is a tenth, and at most 200 examples."""
     columns: Columns | None = None
     """Overrides the shape that is detected."""

@@ -72,7 +72,9 @@ def _tokens(values: Values, spec: DataSpec) -> Record:
         for part, default in (("labels", ids), ("attention_mask", [1] * len(ids)))
     )
     if not len(ids) == len(labels) == len(mask):
-        raise RowError(f"it has {len(ids)} input_ids, {len(labels)} labels and {len(mask)} mask values. They must match.")
+        raise RowError(
+            f"it has {len(ids)} input_ids, {len(labels)} labels and {len(mask)} mask values. They must match."
+        )
     if not set(mask) <= {0, 1}:
         raise RowError("attention_mask has a value other than 0 and 1. Give each example a row of its own.")
     kept = [(token, label) for token, label, real in zip(ids, labels, mask, strict=True) if real]

@@ -76,7 +76,9 @@ def damage_reported(name: str) -> Iterator[None]:
 def choose_files(container: str, names: Sequence[str], tally: Tally) -> list[str]:
     """The data files among those of a folder or an archive, in a fixed order."""
     if len(names) > limits.FILES:
-        raise DataError(f"{container} holds more than the limit of {limits.FILES:,} files. Join them into fewer.")
+        raise DataError(
+            f"{container} holds more than the limit of {limits.FILES:,} files. Join them into fewer."
+        )
     chosen, passed = [], []
     for name in sorted(names):
         path = PurePosixPath(name)
@@ -86,9 +88,13 @@ def choose_files(container: str, names: Sequence[str], tally: Tally) -> list[str
     if not chosen:
         raise DataError(f"{container} holds no data file. Names must end in {', '.join(sorted(_SUFFIXES))}.")
     if passed:
-        tally.note(f"{container}: {len(passed)} file(s) are not data, and were not read: {', '.join(passed[:5])}.")
+        tally.note(
+            f"{container}: {len(passed)} file(s) are not data, and were not read: {', '.join(passed[:5])}."
+        )
     if len(chosen) > 1 and (held_out := [name for name in chosen if _HELD_OUT_NAME.search(name)]):
-        tally.note(f"{container}: {held_out[0]} is read with the rest. If it is meant to be held out, move it away.")
+        tally.note(
+            f"{container}: {held_out[0]} is read with the rest. If it is meant to be held out, move it away."
+        )
     return chosen
 
 
@@ -117,10 +123,14 @@ def _read_text_format(file: File, reading: Reading) -> Iterator[Row]:
     with open_text(file, encoding) as text:
         start = text.read(4096)
     if _WEB_PAGE.match(start):
-        raise DataError(f"{file.name} is a web page, not the data. Download the raw file; it may need a sign-in.")
+        raise DataError(
+            f"{file.name} is a web page, not the data. Download the raw file; it may need a sign-in."
+        )
     suffix = PurePosixPath(file.name).suffix.lower()
     if suffix in (".xlsx", ".parquet", ".zip") and start:
-        raise DataError(f"{file.name} is not a {suffix[1:]} file inside. Give it its real ending, or export it again.")
+        raise DataError(
+            f"{file.name} is not a {suffix[1:]} file inside. Give it its real ending, or export it again."
+        )
     reader = _TEXT_READERS.get(suffix, read_text)
     if reader is read_text and suffix not in (".md", ".markdown"):
         if re.match(r'\s*(\[\s*)?\{\s*"', start):
@@ -142,7 +152,9 @@ def _read_zip(file: File, reading: Reading, unpacking: _Unpacking, depth: int) -
         return
     for name, info in members.items():
         if name.startswith("/") or ".." in name.split("/"):
-            raise DataError(f'{file.name} has a member "{name}" that points outside the archive. Pack it again.')
+            raise DataError(
+                f'{file.name} has a member "{name}" that points outside the archive. Pack it again.'
+            )
         if info.flag_bits & 1:
             raise DataError(f"{file.name} is protected by a password. Pack it again without one.")
     for name in choose_files(file.name, list(members), reading.tally):

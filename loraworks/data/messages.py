@@ -69,7 +69,10 @@ def _message(item: Any, what: str, roles: Mapping[str, str]) -> Message:
             f'"{named[:40]}" as assistant, set roles.{named[:40]}=assistant.'
         )
     content = item.get("content", item.get("value"))
-    message: Message = {"role": role, "content": content if isinstance(content, str) else _content(content, what)}
+    message: Message = {
+        "role": role,
+        "content": content if isinstance(content, str) else _content(content, what),
+    }
     if named == "function_call":
         message |= {"content": "", "tool_calls": _calls(content, what)}
     if len(item) > 2 or content is None:
@@ -86,7 +89,9 @@ def _content(content: Any, what: str) -> str:
     for part in content:
         kind = part.get("type", "text") if isinstance(part, dict) else "text"
         if kind not in ("text", "input_text", "output_text"):
-            raise RowError(f"{what} has a part of type {str(kind)[:40]}, which is not supported. Only text is trained.")
+            raise RowError(
+                f"{what} has a part of type {str(kind)[:40]}, which is not supported. Only text is trained."
+            )
         if isinstance(part, dict) and "text" not in part:
             raise RowError(f'{what} has a text part with no "text".')
         texts.append(as_text(part["text"] if isinstance(part, dict) else part, f"a part of {what}"))
@@ -94,7 +99,9 @@ def _content(content: Any, what: str) -> str:
 
 
 def _extras(item: dict[str, Any], role: str, what: str) -> Message:
-    extras: Message = {key: as_text(item[key], f"{what}'s {key}") for key in ("name", "tool_call_id") if item.get(key)}
+    extras: Message = {
+        key: as_text(item[key], f"{what}'s {key}") for key in ("name", "tool_call_id") if item.get(key)
+    }
     if role != "assistant":
         return extras
     if reasoning := item.get("reasoning_content") or item.get("reasoning") or item.get("thinking"):
@@ -148,7 +155,9 @@ def read_transcript(text: str, user: str, assistant: str) -> list[Message]:
     """Markers count only at the start of a line, unless the transcript has its turns on one line."""
     markers = "|".join(map(re.escape, sorted((user, assistant), key=len, reverse=True)))
     on_own_lines = re.search(rf"^[ \t]*{re.escape(assistant)}", text, re.MULTILINE)
-    opening, *parts = re.split(rf"^[ \t]*({markers})" if on_own_lines else f"({markers})", text, flags=re.MULTILINE)
+    opening, *parts = re.split(
+        rf"^[ \t]*({markers})" if on_own_lines else f"({markers})", text, flags=re.MULTILINE
+    )
     if not parts:
         raise RowError(f'it has neither "{user}" nor "{assistant}". Check user_marker and assistant_marker.')
     messages = [{"role": "system", "content": opening.strip()}] if opening.strip() else []

@@ -84,7 +84,10 @@ class Order:
         assert self._spec.curriculum
         total = self._seen(self.total_steps)
         if total > _CURRICULUM_EXAMPLES:
-            raise SpecError(f"A curriculum covers at most {_CURRICULUM_EXAMPLES:,} examples. Shorten the run.", "curriculum")
+            raise SpecError(
+                f"A curriculum covers at most {_CURRICULUM_EXAMPLES:,} examples. Shorten the run.",
+                "curriculum",
+            )
         seen = np.concatenate([self._make_epoch(e) for e in range(math.ceil(total / self._size))])[:total]
         levels = difficulty[seen]
         easier = np.searchsorted(np.sort(levels), levels)
@@ -97,4 +100,6 @@ def _shares(spec: Spec, parts: list[np.ndarray]) -> list[int]:
     weights = [dataset.weight or 0 for dataset in spec.training_datasets()]
     if not any(weights):
         return sizes
-    return [max(1, round(sum(sizes) * w / sum(weights))) if n else 0 for w, n in zip(weights, sizes, strict=True)]
+    return [
+        max(1, round(sum(sizes) * w / sum(weights))) if n else 0 for w, n in zip(weights, sizes, strict=True)
+    ]

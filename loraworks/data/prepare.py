@@ -85,7 +85,9 @@ def prepare(spec: DataSpec, vocabulary: Vocabulary, uploads: Uploads, cache: Pat
     settings = spec.model_dump(mode="json", include=set(DataSpec.model_fields) - _NOT_IN_CACHE_KEY)
     lengths = settle_lengths(spec, vocabulary)
     parts = []
-    for index, (dataset, reader) in enumerate(zip(spec.all_datasets(), record_readers(spec, uploads), strict=True)):
+    for index, (dataset, reader) in enumerate(
+        zip(spec.all_datasets(), record_readers(spec, uploads), strict=True)
+    ):
         digest, name = reader.source.digest(), reader.source.name
         role = index < len(spec.training_datasets()), dataset.model_dump(mode="json", include={"columns"})
         key = _hash([digest, name, role, settings, lengths, vocabulary.digest()])
@@ -118,7 +120,8 @@ def _held_out_mask(keys: np.ndarray, spec: DataSpec) -> np.ndarray:
     groups, sizes = np.unique(ranks, return_counts=True)
     if len(groups) == 1 and spec.eval_fraction != "auto":
         raise DataError(
-            "The data has only one distinct example, so none can be held out. Set eval_fraction=0.", "eval_fraction"
+            "The data has only one distinct example, so none can be held out. Set eval_fraction=0.",
+            "eval_fraction",
         )
     # A group that would overshoot by far is passed over, and one group always stays to train on.
     small = np.flatnonzero(sizes <= max(wanted, sizes.min()))

@@ -32,7 +32,9 @@ class RecordReader:
         self._given = given_columns(dataset.columns or spec.columns)
         self._filter = QualityFilter(spec.filter) if spec.filter and not held_out else None
         self._score_column = spec.filter.score_column if spec.filter and not held_out else None
-        self._difficulty_column = spec.curriculum.difficulty_column if spec.curriculum and not held_out else None
+        self._difficulty_column = (
+            spec.curriculum.difficulty_column if spec.curriculum and not held_out else None
+        )
         self._unanswered = 0
         self._readings = lru_cache(256)(lambda names: readings(names, self._given))
         self._plan = lru_cache(256)(self._plan_for)
@@ -88,10 +90,14 @@ class RecordReader:
         self.raise_faults()
         if tally.dropped.total() >= tally.rows:
             reasons = ", ".join(f"{reason}: {count}" for reason, count in tally.dropped.items())
-            raise DataError("\n".join([f"{name} has nothing left to learn from. Dropped: {reasons}.", *tally.invalid]))
+            raise DataError(
+                "\n".join([f"{name} has nothing left to learn from. Dropped: {reasons}.", *tally.invalid])
+            )
         kinds = {shape.split()[0] for shape in tally.shapes}
         if markers(self._spec) and not kinds & {"text", "preference"}:
-            tally.note(f"{name} has no text to read as a transcript, so user_marker and assistant_marker were not used.")
+            tally.note(
+                f"{name} has no text to read as a transcript, so user_marker and assistant_marker were not used."
+            )
         if kinds <= {"text", "tokens"} and not markers(self._spec):
             for setting in ("system_prompt", "chat_template"):
                 if getattr(self._spec, setting):
@@ -113,7 +119,9 @@ class RecordReader:
         for part, wanted in self._given.items():
             if named and not any(find_column(wanted, names) for _, names in named):
                 why = why_unclear(named[0][1], {part: wanted}, [])
-                raise DataError(f"{named[0][0].place}: {why}".encode(errors="replace").decode(), f"columns.{part}")
+                raise DataError(
+                    f"{named[0][0].place}: {why}".encode(errors="replace").decode(), f"columns.{part}"
+                )
         return max(clear, key=lambda shape: (clear[shape], len(shape.required)), default=None)
 
     def _plan_for(self, names: Names, usual: Shape | None) -> tuple[str, str, dict[str, str], Names]:
@@ -123,13 +131,17 @@ class RecordReader:
             options = [o for o in options if o.required == usual.required] or options
             missing = [column for _, column in usual.required if column not in names]
             # A labelled row that lost its label must not pass as plain text.
-            lesser = len(options) == 1 and {c for _, c in options[0].required} < {c for _, c in usual.required}
+            lesser = len(options) == 1 and {c for _, c in options[0].required} < {
+                c for _, c in usual.required
+            }
             if missing and (lesser or not options):
                 raise RowError(f'it has no "{missing[0]}", as the other rows do.')
         if len(options) != 1:
             raise RowError(why_unclear(names, self._given, options))
         shape = options[0]
-        numbers = tuple(find_column(c, names) or "" if c else "" for c in (self._score_column, self._difficulty_column))
+        numbers = tuple(
+            find_column(c, names) or "" if c else "" for c in (self._score_column, self._difficulty_column)
+        )
         if unused := [name[:40] for name in names if name not in (*shape.columns.values(), *numbers)]:
             listed = ", ".join(unused[:10]).encode(errors="replace").decode()
             self.tally.note(f"{self.source.name}: these columns are not used: {listed}.")
@@ -144,13 +156,21 @@ class RecordReader:
         try:
             record.key = content_key(record)
         except UnicodeEncodeError:
-            raise RowError("it has bytes that are not valid text. Save it as UTF-8, or set encoding.") from None
+            raise RowError(
+                "it has bytes that are not valid text. Save it as UTF-8, or set encoding."
+            ) from None
         if record.text is not None and not record.text.strip():
             self.tally.dropped["blank text"] += 1
             return None
         if self._difficulty_column:
-            record.difficulty = _number(fields.get(difficulty_at), self._difficulty_column, "curriculum.difficulty_column")
-        score = _number(fields.get(score_at), self._score_column, "filter.score_column") if self._score_column else None
+            record.difficulty = _number(
+                fields.get(difficulty_at), self._difficulty_column, "curriculum.difficulty_column"
+            )
+        score = (
+            _number(fields.get(score_at), self._score_column, "filter.score_column")
+            if self._score_column
+            else None
+        )
         self.tally.shapes[description] += 1
         if self._filter and (rule := self._filter.broken_rule(record, score)):
             self.tally.dropped[rule] += 1

@@ -37,7 +37,11 @@ class Renderer:
 
         Turns before `first` are context.
         """
-        trained = [i for i, m in enumerate(messages) if i >= first and m["role"] == "assistant" and m.get("weight", 1)]
+        trained = [
+            i
+            for i, m in enumerate(messages)
+            if i >= first and m["role"] == "assistant" and m.get("weight", 1)
+        ]
         everything = self._train_on == "all" and not first
         if not trained and not everything:
             return []
@@ -46,7 +50,9 @@ class Renderer:
         self.forms_used.update(forms)
         source = self.template.text(forms)
         if (dropped := self._dropped_turn(source, tuple(m["role"] for m in messages))) is not None:
-            raise RowError(f"the chat template would drop message {dropped + 1} ({messages[dropped]['role']}). {_FIX}")
+            raise RowError(
+                f"the chat template would drop message {dropped + 1} ({messages[dropped]['role']}). {_FIX}"
+            )
         if everything:
             text = self.template.render(source, messages, tools)
             return [Rendered(text, [(0, len(text))])]
@@ -87,7 +93,10 @@ class Renderer:
 def _for_template(message: Message) -> Message:
     if "tool_calls" not in message:
         return message
-    calls = [call | {"function": call["function"] | {"arguments": call_arguments(call)}} for call in message["tool_calls"]]
+    calls = [
+        call | {"function": call["function"] | {"arguments": call_arguments(call)}}
+        for call in message["tool_calls"]
+    ]
     return message | {"tool_calls": calls}
 
 
@@ -96,9 +105,14 @@ def _check_written(message: Message, written: str, number: int) -> None:
     if len(message) == 2 and message["content"].strip() in written:
         return
     pieces = re.split(r"</?think>", message["content"])
-    pieces += [message.get("reasoning_content", ""), *(c["function"]["name"] for c in message.get("tool_calls", ()))]
+    pieces += [
+        message.get("reasoning_content", ""),
+        *(c["function"]["name"] for c in message.get("tool_calls", ())),
+    ]
     squeezed = "".join(written.split())
     for piece in pieces:
         spellings = piece, json.dumps(piece.strip(), ensure_ascii=False)[1:-1]
         if not any("".join(spelling.split()) in squeezed for spelling in spellings):
-            raise RowError(f'the chat template would drop "{piece.strip()[:40]}" from message {number}. {_FIX}')
+            raise RowError(
+                f'the chat template would drop "{piece.strip()[:40]}" from message {number}. {_FIX}'
+            )

@@ -21,7 +21,8 @@ def data_report(data: Prepared) -> dict[str, Any]:
     report: dict[str, Any] = {
         "format_version": FORMAT,
         "datasets": [
-            tally_report(part.name, part.tokens.summary) | {"from_cache": part.from_cache} for part in data.parts
+            tally_report(part.name, part.tokens.summary) | {"from_cache": part.from_cache}
+            for part in data.parts
         ],
         "train_sequences": len(data.train),
         "held_out_sequences": len(data.held_out),
@@ -65,7 +66,8 @@ def _lengths(lengths: np.ndarray) -> dict[str, Any]:
         "median": int(np.median(lengths)),
         "max": high,
         "histogram": [
-            {"from": low + i * width, "to": low + (i + 1) * width - 1, "count": int(n)} for i, n in enumerate(counts)
+            {"from": low + i * width, "to": low + (i + 1) * width - 1, "count": int(n)}
+            for i, n in enumerate(counts)
         ],
     }
 
@@ -79,7 +81,9 @@ def _sample(data: Prepared, number: int) -> dict[str, Any]:
     segments = []
     tokens = zip(example.ids.tolist(), example.labels.tolist(), strict=True)
     for trained, run in groupby(tokens, key=lambda token: token[1] != IGNORED):
-        text = data.vocabulary.tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+        text = data.vocabulary.tokenizer.decode(
+            [token for token, _ in run], clean_up_tokenization_spaces=False
+        )
         if len(text) > _SAMPLE_CHARS:
             text = f"{text[: _SAMPLE_CHARS // 2]} [...] {text[-_SAMPLE_CHARS // 2 :]}"
         segments.append({"text": text, "trained": trained})

@@ -16,7 +16,15 @@ _NAMES = {
     "input": ("input", "context"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
-    "reasoning": ("reasoning", "reasoning_content", "thinking", "thought", "cot", "complex_cot", "deepseek_reasoning"),
+    "reasoning": (
+        "reasoning",
+        "reasoning_content",
+        "thinking",
+        "thought",
+        "cot",
+        "complex_cot",
+        "deepseek_reasoning",
+    ),
     "messages": ("messages", "conversations", "conversation"),
     "tools": ("tools", "functions"),
     "text": ("text",),
@@ -49,7 +57,9 @@ class Shape:
         return dict(self.required + self.optional)
 
     def describe(self) -> str:
-        return f"{self.kind} ({', '.join(f'{part}: {column.strip()}' for part, column in self.columns.items())})"
+        return (
+            f"{self.kind} ({', '.join(f'{part}: {column.strip()}' for part, column in self.columns.items())})"
+        )
 
     def setting(self) -> str:
         return " and ".join(f"columns.{part}={column.strip()}" for part, column in self.required)

@@ -94,7 +94,9 @@ def find_source(dataset: Dataset, uploads: Uploads) -> Source:
         if dataset.name and "/" in given and HUB_ID.fullmatch(given):
             return LibrarySource(given, given, False, dataset.config, dataset.split)
         if dataset.name:
-            raise SpecError(f'"{given}" is not a hub dataset\'s name. Write it as owner/name.', "dataset_name")
+            raise SpecError(
+                f'"{given}" is not a hub dataset\'s name. Write it as owner/name.', "dataset_name"
+            )
         hint = " For a hub dataset, set dataset_name." if HUB_ID.fullmatch(given) and not path.suffix else ""
         raise DataError(f"The dataset {given} does not exist. Check the path.{hint}", "dataset_path")
     if path.is_dir() and is_saved_dataset(path) and not dataset.config:
@@ -107,7 +109,9 @@ def find_source(dataset: Dataset, uploads: Uploads) -> Source:
 def _file_source(dataset: Dataset, path: Path, name: str) -> FileSource:
     if dataset.config or dataset.split:
         param = "dataset_config" if dataset.config else "dataset_split"
-        raise SpecError(f"{param} applies to hub datasets, but {name} is a file or folder. Leave it out.", param)
+        raise SpecError(
+            f"{param} applies to hub datasets, but {name} is a file or folder. Leave it out.", param
+        )
     if not (path.is_file() or path.is_dir()):
         raise DataError(f"{name} is neither a file nor a folder. Save the data to a file first.")
     return FileSource(name, path)

@@ -36,7 +36,9 @@ class ChatTemplate:
             raise ModelError(f"The model cannot be trained on conversations: {error}", "base_model") from None
         if not closing.strip() and tokenizer.eos_token:
             self._base = self._base.removesuffix("\n") + "{{ '' }}" + forms.END_OF_ANSWER
-            self.notes.append(f"The chat template does not end an answer, so {tokenizer.eos_token} is added to it.")
+            self.notes.append(
+                f"The chat template does not end an answer, so {tokenizer.eos_token} is added to it."
+            )
             closing = self._closing()
 
         # What follows an answer is its terminator, which is trained, and then a trailer, which is not.
@@ -46,7 +48,11 @@ class ChatTemplate:
         self.terminator_id: int | None = added.get(self.terminator)
         self.trailer = closing.partition(self.terminator)[2] if self.terminator else closing
 
-        lacks = {"reasoning": not self._has_reasoning(), "tools": not self._has_tools(), "system": self._lacks_system()}
+        lacks = {
+            "reasoning": not self._has_reasoning(),
+            "tools": not self._has_tools(),
+            "system": self._lacks_system(),
+        }
         self._lacks = {feature for feature, lacking in lacks.items() if lacking}
         preambles = {"reasoning": forms.REASONING, "tools": forms.TOOLS, "system": forms.SYSTEM}
         self._adapted = "".join(text for name, text in preambles.items() if name in self._lacks) + self._base
@@ -83,7 +89,8 @@ class ChatTemplate:
     def _plain(self, tokenizer: Any) -> str:
         if not tokenizer.eos_token:
             raise ModelError(
-                "The model has neither a chat template nor an end-of-text token. Set chat_template.", "base_model"
+                "The model has neither a chat template nor an end-of-text token. Set chat_template.",
+                "base_model",
             )
         self.notes.append('The model has no chat template, so a plain "User:" and "Assistant:" one is used.')
         starts = tokenizer.bos_token and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
@@ -93,7 +100,9 @@ class ChatTemplate:
         rendered = self.render(self._base, [_ASKED, _ANSWERED])
         for role, mark in (("user", _USER), ("assistant", _ANSWER)):
             if mark not in rendered:
-                raise RowError(f"the chat template would drop {role} turns. It must write each message's content.")
+                raise RowError(
+                    f"the chat template would drop {role} turns. It must write each message's content."
+                )
         return rendered.rpartition(_ANSWER)[2]
 
     def _tried(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str | None:
@@ -106,8 +115,15 @@ class ChatTemplate:
         return _EXTRA in (self._tried([_ASKED, _ANSWERED | {"reasoning_content": _EXTRA}]) or "")
 
     def _has_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": []}
-        tool = {"type": "function", "function": {"name": "f", "description": "lwTool", "parameters": parameters}}
+        parameters = {
+            "type": "object",
+            "properties": {"x": {"type": "string", "description": "x"}},
+            "required": [],
+        }
+        tool = {
+            "type": "function",
+            "function": {"name": "f", "description": "lwTool", "parameters": parameters},
+        }
         call = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {"x": _EXTRA}}}
         messages: list[Message] = [
             _ASKED,
@@ -136,4 +152,6 @@ def _own_template(tokenizer: Any) -> str | None:
     if "tool_use" not in own:
         return str(default)
     with_tools, without = (re.sub(r"\n$", "", text) for text in (own["tool_use"], default))
-    return "{% if tools %}{{ '' }}" + with_tools + "{{ '' }}{% else %}{{ '' }}" + without + "{{ '' }}{% endif %}"
+    return (
+        "{% if tools %}{{ '' }}" + with_tools + "{{ '' }}{% else %}{{ '' }}" + without + "{{ '' }}{% endif %}"
+    )

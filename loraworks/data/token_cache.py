@@ -92,7 +92,9 @@ def _write(folder: Path, sequences: Iterable[Sequence]) -> dict[str, int]:
             ids.write(array("I", sequence.ids))
             trained.write(mask)
             key = (record.key + sequence.block) % 2**64
-            rows.append((tokens, length, mask.count(1, 1), record.row, key, record.difficulty, sequence.truncated))
+            rows.append(
+                (tokens, length, mask.count(1, 1), record.row, key, record.difficulty, sequence.truncated)
+            )
             count, tokens = count + 1, tokens + length
             if len(rows) == 4096:
                 index.write(np.array(rows, INDEX).tobytes())

@@ -40,7 +40,9 @@ def settle_lengths(spec: DataSpec, vocabulary: Vocabulary) -> tuple[int, int]:
     context = vocabulary.context or 10**9
     for name in ("max_seq_length", "block_size"):
         if (value := getattr(spec, name)) != "auto" and value > context:
-            raise SpecError(f"{name} is {value}, but the model takes at most {context} tokens. Lower it.", name)
+            raise SpecError(
+                f"{name} is {value}, but the model takes at most {context} tokens. Lower it.", name
+            )
     block = 0 if spec.block_size == "auto" else spec.block_size
     longest = max(block, min(context, _AUTO_LENGTH)) if spec.max_seq_length == "auto" else spec.max_seq_length
     if block > longest:
@@ -60,7 +62,9 @@ class Encoder:
     def renderer(self) -> Renderer:
         """Made on first use, so that plain text trains on a model whose template is of no use."""
         self.has_conversations = True
-        return Renderer(ChatTemplate(self._vocabulary.tokenizer, self._spec.chat_template), self._spec.train_on)
+        return Renderer(
+            ChatTemplate(self._vocabulary.tokenizer, self._spec.chat_template), self._spec.train_on
+        )
 
     @cached_property
     def _backend(self) -> Any:
@@ -161,12 +165,18 @@ class Encoder:
         pad, is_end = tokenizer.pad_token_id, tokenizer.pad_token_id == tokenizer.eos_token_id
         while end > start and ids[end - 1] == pad and (not is_end or ids[end - 2 : end - 1] == [pad]):
             end -= 1
-        while start < end and ids[start] == pad and (pad != tokenizer.bos_token_id or ids[start + 1 : start + 2] == [pad]):
+        while (
+            start < end
+            and ids[start] == pad
+            and (pad != tokenizer.bos_token_id or ids[start + 1 : start + 2] == [pad])
+        ):
             start += 1
         spans: list[Span] = []
         for position, label in enumerate(labels[start:end]):
             if label != IGNORED:
-                spans.append((spans.pop()[0] if spans and spans[-1][1] == position else position, position + 1))
+                spans.append(
+                    (spans.pop()[0] if spans and spans[-1][1] == position else position, position + 1)
+                )
         return Sequence(record, ids[start:end], spans)
 
     def _within_limits(self, found: list[Sequence]) -> tuple[list[Sequence], str]:
@@ -174,7 +184,9 @@ class Encoder:
         kept, reason, longest, policy = [], "no trained token", self._longest, self._spec.overlong
         for sequence in found:
             if (highest := max(sequence.ids, default=0)) >= self._vocabulary.size:
-                raise RowError(f"it has the token id {highest}, outside the model's vocabulary of {self._vocabulary.size}.")
+                raise RowError(
+                    f"it has the token id {highest}, outside the model's vocabulary of {self._vocabulary.size}."
+                )
             if len(sequence.ids) > longest:
                 if policy == "error":
                     raise RowError(

@@ -38,7 +38,9 @@ class Checkpoint:
     def load_weights(self, parameters: Mapping[str, torch.nn.Parameter]) -> None:
         weights = self.tensors("weights")
         if {n: w.shape for n, w in weights.items()} != {n: p.shape for n, p in parameters.items()}:
-            raise ConflictError(f"The checkpoint {self.folder.name} is of another model. Start a new run.", "base_model")
+            raise ConflictError(
+                f"The checkpoint {self.folder.name} is of another model. Start a new run.", "base_model"
+            )
         for name, parameter in parameters.items():
             parameter.copy_(weights[name])
 
@@ -54,15 +56,21 @@ class Checkpoints:
     def _folder(self, step: int) -> Path:
         return self._root / f"step-{step:06d}"
 
-    def save(self, step: int, state: dict[str, Any], tensors: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
+    def save(
+        self, step: int, state: dict[str, Any], tensors: Mapping[str, Mapping[str, torch.Tensor]]
+    ) -> None:
         self._root.mkdir(exist_ok=True)
         with outputs.published(self._folder(step)) as folder:
             folder.mkdir()
             for name, group in tensors.items():
-                save_file({k: t.detach().contiguous() for k, t in group.items()}, folder / f"{name}.safetensors")
+                save_file(
+                    {k: t.detach().contiguous() for k, t in group.items()}, folder / f"{name}.safetensors"
+                )
             shutil.copyfile(self._output / outputs.METRICS, folder / outputs.METRICS)
             files = {path.name: _sha256(path) for path in sorted(folder.iterdir())}
-            (folder / _STATE).write_text(outputs.to_json({"format_version": FORMAT, **state, "files": files}, 2))
+            (folder / _STATE).write_text(
+                outputs.to_json({"format_version": FORMAT, **state, "files": files}, 2)
+            )
 
     def prune(self, recent: int, best: int | None) -> None:
         for step in self.steps()[:-recent]:
@@ -77,7 +85,9 @@ class Checkpoints:
         try:
             state = json.loads((folder / _STATE).read_bytes())
             if state["format_version"] > FORMAT:
-                raise ConflictError(f"The checkpoint {folder} was written by a newer loraworks. Upgrade to go on with it.")
+                raise ConflictError(
+                    f"The checkpoint {folder} was written by a newer loraworks. Upgrade to go on with it."
+                )
             if all(_sha256(folder / name) == digest for name, digest in state["files"].items()):
                 return Checkpoint(folder, state)
         except (OSError, ValueError, KeyError, TypeError):

@@ -113,7 +113,11 @@ class Loop:
             self._note_skip(step, result.loss)
         if memory > self.meter.budget * _NEAR_THE_LIMIT and not self._warned:
             self._warned = True
-            log.warning("Memory is near the limit: %s is in use, and %s.", format_size(memory), self.meter.describe_budget())
+            log.warning(
+                "Memory is near the limit: %s is in use, and %s.",
+                format_size(memory),
+                self.meter.describe_budget(),
+            )
         return {
             "step": step,
             "epoch": self._epoch(),
@@ -139,8 +143,13 @@ class Loop:
         # The result belongs on this step's line, so a pause waits for it.
         self.tracker.update(("cancel",), phase="evaluating")
         totals = self.totals
-        totals.eval_loss = loss = self.stepper.evaluate(self.held_out, lambda: self.tracker.update(("cancel",)))
-        if loss < (math.inf if totals.best_eval_loss is None else totals.best_eval_loss) and not self._skips_in_a_row:
+        totals.eval_loss = loss = self.stepper.evaluate(
+            self.held_out, lambda: self.tracker.update(("cancel",))
+        )
+        if (
+            loss < (math.inf if totals.best_eval_loss is None else totals.best_eval_loss)
+            and not self._skips_in_a_row
+        ):
             totals.best_eval_loss, totals.best_step = loss, step
         return {"eval_loss": loss, "eval_perplexity": perplexity(loss)}
 
@@ -149,7 +158,9 @@ class Loop:
             metrics.write(outputs.to_json(line) + "\n")
         if "eval_loss" in line or line["step"] % max(1, self.order.total_steps // 200) == 0:
             held_out = f", held-out loss {line['eval_loss']:.4f}" if "eval_loss" in line else ""
-            log.debug("Step %d of %d: loss %.4f%s.", line["step"], self.order.total_steps, line["loss"], held_out)
+            log.debug(
+                "Step %d of %d: loss %.4f%s.", line["step"], self.order.total_steps, line["loss"], held_out
+            )
         self._report(memory_bytes=line["memory_bytes"])
 
     def _epoch(self) -> int:
@@ -159,7 +170,10 @@ class Loop:
         totals, last = self.totals, self.order.total_steps
         if self._recent:
             tokens, seconds = map(sum, zip(*self._recent, strict=True))
-            more |= {"tokens_per_second": tokens / seconds, "eta_seconds": seconds / len(self._recent) * (last - totals.step)}
+            more |= {
+                "tokens_per_second": tokens / seconds,
+                "eta_seconds": seconds / len(self._recent) * (last - totals.step),
+            }
         self.tracker.update(
             (),  # a stop is obeyed before the next pass, where it is checkpointed
             phase="training",

@@ -26,7 +26,9 @@ def build_optimizer(spec: Spec, parameters: Sequence[torch.nn.Parameter]) -> tor
     if not spec.use_8bit_optimizer:
         return torch.optim.AdamW(groups, fused=True, **settings)
     if parameters[0].device.type == "mps":
-        raise SpecError("use_8bit_optimizer needs a CUDA device or the CPU, not MPS. Turn it off.", "use_8bit_optimizer")
+        raise SpecError(
+            "use_8bit_optimizer needs a CUDA device or the CPU, not MPS. Turn it off.", "use_8bit_optimizer"
+        )
     try:
         import bitsandbytes
     except ImportError:
@@ -63,7 +65,9 @@ def optimizer_state(optimizer: torch.optim.Optimizer, parameters: Parameters) ->
     return tensors
 
 
-def restore_optimizer(optimizer: torch.optim.Optimizer, parameters: Parameters, tensors: Mapping[str, torch.Tensor]) -> None:
+def restore_optimizer(
+    optimizer: torch.optim.Optimizer, parameters: Parameters, tensors: Mapping[str, torch.Tensor]
+) -> None:
     for path, tensor in tensors.items():
         name, key = path.rsplit("/", 1)
         parameter = parameters[name]

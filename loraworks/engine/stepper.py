@@ -20,7 +20,8 @@ from loraworks.spec import Spec
 
 log = logging.getLogger(__name__)
 
-_EXAMPLES_AT_HAND = 256  # bounds the work of splitting, and what evaluation loads at once
+_EXAMPLES_AT_HAND = 128  # what evaluation loads at once
+_OPEN_PIECES = 8  # bounds the work of splitting
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,15 @@ class StepResult:
 def split(task: Task, examples: Sequence[Any], tokens: float) -> list[list[Any]]:
     """First fit, longest first. An example is never cut, so one above `tokens` goes alone."""
     tokens = min(tokens, task.most_tokens)
-    pieces: list[tuple[list[Any], list[int]]] = []
+    if task.cost(examples) <= tokens:
+        return [list(examples)]
+    pieces: list[list[Any]] = []
     for example in sorted(examples, key=task.length, reverse=True):
-        length = task.length(example)
-        recent = pieces[-_EXAMPLES_AT_HAND:]
-        if not (piece := next((p for p in recent if task.cost([*p[1], length]) <= tokens), None)):
-            pieces.append(piece := ([], []))
-        piece[0].append(example)
-        piece[1].append(length)
-    return [piece for piece, _ in pieces]
+        if piece := next((p for p in pieces[-_OPEN_PIECES:] if task.cost([*p, example]) <= tokens), None):
+            piece.append(example)
+        else:
+            pieces.append([example])
+    return pieces
 
 
 class Stepper:
@@ -81,9 +82,14 @@ class Stepper:
         counts: Counter[str] = Counter()
         for batch in batches:
             counts.update(self._task.counts(self._task.examples(batch)))
-        return sum(self._fitted(partial(self._passes, self._task.examples(b), counts, None, between)) for b in batches)
+        return sum(
+            self._fitted(partial(self._passes, self._task.examples(b), counts, None, between))
+            for b in batches
+        )
 
-    def _passes(self, examples: list[Any], counts: dict[str, int], step: int | None, between: Callable[[], None]) -> float:
+    def _passes(
+        self, examples: list[Any], counts: dict[str, int], step: int | None, between: Callable[[], None]
+    ) -> float:
         task, total = self._task, torch.zeros((), device=self._meter.device)
         self.optimizer.zero_grad()
         for self._piece in split(task, examples, self.plan.micro_batch_tokens):
@@ -109,12 +115,16 @@ class Stepper:
 
     def _shrink(self) -> None:
         task, plan = self._task, self.plan
-        tokens = task.cost([task.length(example) for example in self._piece])
+        tokens = task.cost(self._piece)
         ran_out = f"Memory ran out in a pass of {tokens} tokens, so"
         if len(self._piece) > 1:
-            self.plan = replace(plan, micro_batch_tokens=tokens // 2, reason=f"{ran_out} passes are now {tokens // 2}.")
+            self.plan = replace(
+                plan, micro_batch_tokens=tokens // 2, reason=f"{ran_out} passes are now {tokens // 2}."
+            )
         elif self._spec.use_gradient_checkpointing == "auto" and not plan.gradient_checkpointing:
-            self.plan = replace(plan, gradient_checkpointing=True, reason=f"{ran_out} gradient checkpointing is now on.")
+            self.plan = replace(
+                plan, gradient_checkpointing=True, reason=f"{ran_out} gradient checkpointing is now on."
+            )
             task.set_checkpointing(True)
         else:
             needed = self._meter.used() + task.rough_bytes(tokens, plan.gradient_checkpointing)

@@ -27,8 +27,8 @@ class Task(Protocol):
 
     def length(self, example: Any) -> int: ...
 
-    def cost(self, lengths: Sequence[int]) -> int:
-        """The tokens that go through the model in one pass over such examples, padding included."""
+    def cost(self, examples: Sequence[Any]) -> int:
+        """The tokens that go through the model in one pass over these, padding included."""
 
     def rough_bytes(self, tokens: int, checkpointing: bool) -> int:
         """A guess at a pass's memory, for when not even a short one can be measured."""

@@ -26,18 +26,25 @@ def stop_ids(data: Prepared) -> list[int]:
     return sorted({*data.vocabulary.stop_ids, *([] if terminator is None else [terminator])})
 
 
-def export_adapter(model: Any, spec: Spec, data: Prepared, summary: dict[str, Any], output: Path) -> dict[str, Any]:
+def export_adapter(
+    model: Any, spec: Spec, data: Prepared, summary: dict[str, Any], output: Path
+) -> dict[str, Any]:
     """Returns the check's result. It takes the adapter off `model`, which is of no use afterwards."""
     tokenizer = data.vocabulary.tokenizer
     if data.template:
         tokenizer.chat_template = data.template.text(data.forms_used)
-    with outputs.published(output / outputs.SINGLE_FILE) as single, outputs.published(output / outputs.ADAPTER) as folder:
+    with (
+        outputs.published(output / outputs.SINGLE_FILE) as single,
+        outputs.published(output / outputs.ADAPTER) as folder,
+    ):
         model.save_pretrained(folder, save_embedding_layers=False)
         tokenizer.save_pretrained(folder)
         GenerationConfig(eos_token_id=stop_ids(data) or None).save_pretrained(folder)
         (folder / "README.md").write_text(model_card(spec, data, summary), encoding="utf-8")
         save_file(load_file(folder / _WEIGHTS), single, _metadata(spec, folder))
-        return _check(model, torch.from_numpy(data.example(data.train[0]).ids[-_CHECKED_TOKENS:]), folder, single)
+        return _check(
+            model, torch.from_numpy(data.example(data.train[0]).ids[-_CHECKED_TOKENS:]), folder, single
+        )
 
 
 def _metadata(spec: Spec, folder: Path) -> dict[str, str]:
@@ -61,16 +68,22 @@ def _check(model: Any, ids: torch.Tensor, folder: Path, single: Path) -> dict[st
     trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
     with warnings.catch_warnings(action="ignore"):
         loaded = PeftModel.from_pretrained(model.unload(), str(folder)).eval()
-    reloaded, in_folder, in_file = dict(loaded.named_parameters()), load_file(folder / _WEIGHTS), load_file(single)
+    reloaded, in_folder, in_file = (
+        dict(loaded.named_parameters()),
+        load_file(folder / _WEIGHTS),
+        load_file(single),
+    )
 
     difference = float((loaded(input_ids=ids, use_cache=False).logits.float() - expected).abs().max())
     checks = {
         "logits are not finite": bool(expected.isfinite().all()),
         "logits differ from the trained model's": difference <= 1e-2 * float(expected.abs().max()),
         "tensors differ from the trained ones": all(
-            name in reloaded and torch.allclose(reloaded[name].float(), p, rtol=1e-2, atol=1e-6) for name, p in trained.items()
+            name in reloaded and torch.allclose(reloaded[name].float(), p, rtol=1e-2, atol=1e-6)
+            for name, p in trained.items()
         ),
-        "two files differ": in_file.keys() == in_folder.keys() and all(in_file[k].equal(in_folder[k]) for k in in_file),
+        "two files differ": in_file.keys() == in_folder.keys()
+        and all(in_file[k].equal(in_folder[k]) for k in in_file),
     }
     if failed := [fault for fault, holds in checks.items() if not holds]:
         raise TrainingError(

@@ -20,7 +20,9 @@ def model_card(spec: Spec, data: Prepared, summary: dict[str, Any]) -> str:
         "Learning rate": f"{spec.learning_rate:g}, {spec.lr_scheduler}",
     }
     if summary["eval_loss_after"] is not None and summary["eval_loss_before"] is not None:
-        facts["Held-out loss"] = f"{summary['eval_loss_before']:.4f} before, {summary['eval_loss_after']:.4f} after"
+        facts["Held-out loss"] = (
+            f"{summary['eval_loss_before']:.4f} before, {summary['eval_loss_after']:.4f} after"
+        )
     base = f"base_model: {json.dumps(spec.base_model)}\n" if HUB_ID.fullmatch(spec.base_model) else ""
     rows = "".join(f"| {name} | {_as_text(value)} |\n" for name, value in facts.items() if value is not None)
     return f"""---

@@ -29,7 +29,10 @@ def encode_prompts(spec: Spec, data: Prepared) -> list[list[int]]:
                 raise SpecError(f"sample_prompts, prompt {number}: {error}", "sample_prompts") from None
         encoded.append(tokenizer(text, add_special_tokens=not template)["input_ids"])
         if not 0 < len(encoded[-1]) <= room:
-            raise SpecError(f"sample_prompts: prompt {number} should have 1 to {room} tokens. Change it.", "sample_prompts")
+            raise SpecError(
+                f"sample_prompts: prompt {number} should have 1 to {room} tokens. Change it.",
+                "sample_prompts",
+            )
     return encoded
 
 
@@ -38,10 +41,14 @@ def sample_answers(model: Any, spec: Spec, data: Prepared) -> list[dict[str, str
 
     def answer(prompt: list[int]) -> str:
         room = min(_NEW_TOKENS, (data.vocabulary.context or 10**9) - len(prompt))
-        greedy = GenerationConfig(do_sample=False, max_new_tokens=room, eos_token_id=stops or None, pad_token_id=0)
+        greedy = GenerationConfig(
+            do_sample=False, max_new_tokens=room, eos_token_id=stops or None, pad_token_id=0
+        )
         ids = torch.tensor([prompt], device=model.device)
         written = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=greedy)
-        return str(data.vocabulary.tokenizer.decode(written[0, len(prompt) :], skip_special_tokens=True)).strip()
+        return str(
+            data.vocabulary.tokenizer.decode(written[0, len(prompt) :], skip_special_tokens=True)
+        ).strip()
 
     with model.disable_adapter():
         before = [answer(prompt) for prompt in prompts]

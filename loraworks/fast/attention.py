@@ -9,10 +9,14 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from loraworks.fast.packing import Segment
+
 NAME = "loraworks_packed"
-_QUERY_BLOCK = 256
+_QUERY_BLOCK = 128
+_KEPT_KEYS = 512
 
 
 class Unsupported(Exception):
@@ -45,45 +49,53 @@ def _attend(
     attention_mask: Any,
     scaling: float | None = None,
     softcap: float | None = None,
-    example_lengths: Sequence[int] | None = None,
+    segments: Sequence[Segment] | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:  # [1, tokens, heads, width]
-    if example_lengths is None or not isinstance(attention_mask, Window):
+    if segments is None or not isinstance(attention_mask, Window):
         raise Unsupported("its attention cannot be told where examples end")
     for name, extra in others.items():
         if isinstance(extra, torch.Tensor) and name not in ("position_ids", "cache_position"):
             raise Unsupported(f"its attention takes {name}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    window = attention_mask.size if attention_mask.size and attention_mask.size < max(example_lengths) else None
+    longest = max(segment.shared + segment.end - segment.start for segment in segments)
+    window = attention_mask.size if attention_mask.size and attention_mask.size < longest else None
     # The CPU flash kernel's half-precision backward takes over twice as long as plain matmuls.
     if softcap or window or (query.is_cpu and query.dtype != torch.float32):
-        return _BlockedAttention.apply(query[0], key[0], value[0], _Rule(example_lengths, scale, window, softcap))[None], None
-    grouped = query.shape[1] != key.shape[1]
-    attended = [
-        torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped).transpose(1, 2)
-        for q, k, v in zip(*(t.split(list(example_lengths), dim=2) for t in (query, key, value)), strict=True)
-    ]
+        return _BlockedAttention.apply(query[0], key[0], value[0], _Rule(segments, scale, window, softcap))[
+            None
+        ], None
+    attended = []
+    for segment, q in zip(segments, query.split([s.end - s.start for s in segments], dim=2), strict=True):
+        k, v = key[:, :, segment.rows], value[:, :, segment.rows]
+        causal = causal_lower_right(q.shape[2], k.shape[2])
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+        attended.append(out.transpose(1, 2))
     return torch.cat(attended, dim=1), None
 
 
 @dataclass(frozen=True)
 class _Rule:
-    lengths: Sequence[int]
+    segments: Sequence[Segment]
     scale: float
     window: int | None
     softcap: float | None
 
-    def blocks(self, group: int) -> Iterator[tuple[slice, slice]]:
-        """Query rows, and the keys that they can see."""
-        start = 0
-        for length in self.lengths:
-            for first in range(start, start + length, _QUERY_BLOCK):
-                end = min(first + _QUERY_BLOCK, start + length)
-                earliest = max(start, first - self.window + 1) if self.window else start
-                yield slice(first * group, end * group), slice(earliest, end)
-            start += length
+    def blocks(self, segment: Segment, group: int) -> Iterator[tuple[slice, slice]]:
+        """Query rows of the pass, and the positions in the example that they can see."""
+        offset, length = segment.shared - segment.start, segment.end - segment.start
+        count = -(-length // _QUERY_BLOCK)
+        size = -(-length // count)  # equal blocks, so that none is too small to be efficient
+        for first in range(segment.start, segment.end, size):
+            end = min(first + size, segment.end)
+            earliest = max(0, first + offset - self.window + 1) if self.window else 0
+            yield slice(first * group, end * group), slice(earliest, end + offset)
 
-    def weights(self, q: torch.Tensor, k: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def weights(
+        self, q: torch.Tensor, k: torch.Tensor, group: int
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """A block's softmax, and the soft-cap's slope at each score."""
         rows, keys = q.shape[1], k.shape[1]
         count = rows // group
@@ -116,32 +128,49 @@ def _by_token(rows: torch.Tensor, group: int) -> torch.Tensor:
 
 
 class _BlockedAttention(torch.autograd.Function):
-    """Keeps no scores: backward works them out again, so memory is linear in the length."""
+    """Keeps the softmax of short blocks only, and works out the rest again, so memory is linear in the length."""
 
     @staticmethod
-    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: _Rule) -> torch.Tensor:
+    def forward(
+        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: _Rule
+    ) -> torch.Tensor:
         group = len(query) // len(key)
         q, k, v = _as_rows(query.transpose(0, 1), len(key)), key.contiguous(), value.contiguous()
         out = q.new_empty(*q.shape[:2], v.shape[-1])
-        for rows, keys in rule.blocks(group):
-            out[:, rows] = rule.weights(q[:, rows], k[:, keys], group)[0] @ v[:, keys]
-        ctx.save_for_backward(q, k, v)
+        kept = []
+        for segment in rule.segments:
+            own_k, own_v = k[:, segment.rows], v[:, segment.rows]
+            for rows, keys in rule.blocks(segment, group):
+                weights, slope = rule.weights(q[:, rows], own_k[:, keys], group)
+                out[:, rows] = weights @ own_v[:, keys]
+                kept.append(weights if slope is None and weights.shape[-1] <= _KEPT_KEYS else None)
+        ctx.save_for_backward(q, k, v, *kept)
         ctx.rule, ctx.group = rule, group
         return _by_token(out, group)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (q, k, v), rule, group = ctx.saved_tensors, ctx.rule, ctx.group
+        (q, k, v, *kept), rule, group = ctx.saved_tensors, ctx.rule, ctx.group
         grad, zero = _as_rows(grad, len(k)), q.new_empty(())
         grad_q = torch.empty_like(q)
         grad_k, grad_v = (torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
-        for rows, keys in rule.blocks(group):
-            q_block, k_block, grad_block = (t.contiguous() for t in (q[:, rows], k[:, keys], grad[:, rows]))
-            weights, slope = rule.weights(q_block, k_block, group)
-            grad_v[:, keys] += weights.mT @ grad_block
-            grad_scores = torch._softmax_backward_data(grad_block @ v[:, keys].mT, weights, -1, weights.dtype)
-            if slope is not None:
-                grad_scores *= slope
-            grad_q[:, rows] = torch.baddbmm(zero, grad_scores, k_block, beta=0, alpha=rule.scale)
-            grad_k[:, keys] += torch.baddbmm(zero, grad_scores.mT, q_block, beta=0, alpha=rule.scale)
+        for segment in rule.segments:
+            own_k, own_v = k[:, segment.rows], v[:, segment.rows]
+            own_grad_k, own_grad_v = grad_k[:, segment.rows], grad_v[:, segment.rows]
+            for rows, keys in rule.blocks(segment, group):
+                q_block, k_block, grad_block = (
+                    t.contiguous() for t in (q[:, rows], own_k[:, keys], grad[:, rows])
+                )
+                ready = kept.pop(0)
+                weights, slope = rule.weights(q_block, k_block, group) if ready is None else (ready, None)
+                own_grad_v[:, keys] += weights.mT @ grad_block
+                grad_scores = torch._softmax_backward_data(
+                    grad_block @ own_v[:, keys].mT, weights, -1, weights.dtype
+                )
+                if slope is not None:
+                    grad_scores *= slope
+                grad_q[:, rows] = torch.baddbmm(zero, grad_scores, k_block, beta=0, alpha=rule.scale)
+                own_grad_k[:, keys] += torch.baddbmm(zero, grad_scores.mT, q_block, beta=0, alpha=rule.scale)
+            if segment.shared:  # then those were copies, not views
+                grad_k[:, segment.rows], grad_v[:, segment.rows] = own_grad_k, own_grad_v
         return _by_token(grad_q, group).transpose(0, 1), grad_k.to(k.dtype), grad_v.to(v.dtype), None

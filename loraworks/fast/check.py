@@ -18,7 +18,6 @@ from loraworks.models.dropout import CurrentPass
 
 # The relative differences that rounding explains, in the loss and in the whole gradient.
 _TOLERANCES = {"exact": (1e-4, 1e-3), "tf32": (5e-3, 5e-2), "half": (2e-2, 0.2)}
-_LENGTHS = (24, 17)
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,13 @@ def choose_path(
 
 
 def _small_batch(examples: Sequence[Example]) -> list[Example]:
-    """The ends of real examples, of unequal length, with all but their first tokens trained."""
-    batch = []
-    for example, length in zip((examples[0], examples[-1]), _LENGTHS, strict=True):
-        ids = example.ids[-length:]
-        batch.append(Example(len(batch), ids, np.where(np.arange(len(ids)) >= len(ids) // 4, ids, IGNORED)))
-    return batch
+    """Pieces of real examples, of unequal length, two of which start alike."""
+    one, other = examples[0].ids[-20:], examples[-1].ids[-14:]
+    pieces = one, other, np.concatenate([one[:8], other[-8:]])
+    return [
+        Example(n, ids, np.where(np.arange(len(ids)) >= len(ids) // 4, ids, IGNORED))
+        for n, ids in enumerate(pieces)
+    ]
 
 
 def _compare(plain: PlainPath, fast: FastPath, batch: list[Example], dtype: torch.dtype) -> Choice:
@@ -66,17 +66,23 @@ def _compare(plain: PlainPath, fast: FastPath, batch: list[Example], dtype: torc
             loss = path.summed_loss(batch, step=0)
             results.append((loss.item(), torch.autograd.grad(loss, trained, materialize_grads=True)))
         if _leaks(fast, batch):
-            return Choice(False, "This model carries state from token to token, so examples cannot be laid end to end.")
+            return Choice(
+                False, "This model carries state from token to token, so examples cannot be laid end to end."
+            )
     (plain_loss, plain_grads), (fast_loss, fast_grads) = results
     loss_gap = abs(fast_loss - plain_loss) / max(abs(plain_loss), 1e-6)
     error = torch.stack([(f - p).norm() for f, p in zip(fast_grads, plain_grads, strict=True)]).norm()
     gradient_gap = float(error / torch.nn.utils.get_total_norm(plain_grads).clamp(min=1e-12))
 
     tf32 = model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    loss_limit, gradient_limit = _TOLERANCES["half" if dtype != torch.float32 else "tf32" if tf32 else "exact"]
+    loss_limit, gradient_limit = _TOLERANCES[
+        "half" if dtype != torch.float32 else "tf32" if tf32 else "exact"
+    ]
     agrees = loss_gap <= loss_limit and gradient_gap <= gradient_limit
     verdict = "agrees with" if agrees else "differs from"
-    reason = f"The fast path {verdict} the plain one: loss by {loss_gap:.1e}, gradients by {gradient_gap:.1e}."
+    reason = (
+        f"The fast path {verdict} the plain one: loss by {loss_gap:.1e}, gradients by {gradient_gap:.1e}."
+    )
     return Choice(agrees, reason, loss_gap, gradient_gap)
 
 
@@ -100,7 +106,10 @@ def _leaks(fast: FastPath, batch: list[Example]) -> bool:
     That is exactly zero under attention, in any precision, so it shows a recurrent or convolution
     state that would be lost in bf16's rounding.
     """
-    first, second = (Example(e.number, e.ids[-6:], e.ids[-6:]) for e in batch)
+    # Too short to share a prefix, and in the order in which they are packed.
+    first, second = (
+        Example(0, ids, ids) for ids in sorted((e.ids[-3:] for e in batch[:2]), key=np.ndarray.tobytes)
+    )
     embedded: list[torch.Tensor] = []
 
     def watch(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,11 @@ from loraworks.models.adapter import ADAPTER_NAME
 
 def set_fused(model: torch.nn.Module, on: bool) -> None:
     for layer in model.modules():
-        if type(layer) is lora.Linear and type(layer.base_layer) in (torch.nn.Linear, Conv1D) and not layer.lora_variant:
+        if (
+            type(layer) is lora.Linear
+            and type(layer.base_layer) in (torch.nn.Linear, Conv1D)
+            and not layer.lora_variant
+        ):
             vars(layer).pop("forward", None)
             if on:
                 layer.forward = partial(_forward, layer)

@@ -13,6 +13,7 @@ from loraworks.fast.attention import Unsupported
 from loraworks.models.adapter import ADAPTER_NAME
 
 _CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27}
+_CACHED_LOGITS = 2**19  # on a CPU, the softmax takes as many as stay in its cache
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,41 @@ class Head:
             raise Unsupported("its output head is not a plain frozen linear layer")
         # Cohere multiplies its logits and Granite divides them. The check catches any other way.
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None), tokens, rows)
+        return cls(
+            layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None), tokens, rows
+        )
 
     def summed_loss(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """`hidden` is [trained tokens, hidden]."""
         return _ChunkedLoss.apply(hidden, self.rows, targets, self, torch.is_grad_enabled())
 
 
+def _cross_entropy(
+    logits: torch.Tensor, wanted: torch.Tensor, softcap: float | None, learning: bool
+) -> torch.Tensor:
+    """The summed loss, in fp32. When learning, `logits` is overwritten with its gradient."""
+    log_p = logits.log_softmax(-1, dtype=torch.float32)
+    loss = -log_p.gather(1, wanted).sum()
+    if learning:
+        grad = log_p.exp_().scatter_add_(1, wanted, log_p.new_full(wanted.shape, -1))
+        if softcap:
+            grad *= 1 - (logits.float() / softcap).square_()
+        logits.copy_(grad)
+    return loss
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, rows: torch.Tensor | None, targets: torch.Tensor, head: Head, learning: bool
+        ctx: Any,
+        hidden: torch.Tensor,
+        rows: torch.Tensor | None,
+        targets: torch.Tensor,
+        head: Head,
+        learning: bool,
     ) -> torch.Tensor:
         size = max(32, _CHUNK_LOGITS[hidden.device.type] // len(head.weight) // 32 * 32)
+        at_once = max(8, _CACHED_LOGITS // len(head.weight)) if hidden.is_cpu else size
         total = hidden.new_zeros((), dtype=torch.float32)
         grad_hidden = torch.empty_like(hidden) if learning else None
         grad_rows = None if rows is None else torch.zeros_like(rows)
@@ -61,15 +84,11 @@ class _ChunkedLoss(torch.autograd.Function):
                 logits *= head.scale
             if head.softcap:
                 logits.div_(head.softcap).tanh_().mul_(head.softcap)
-            log_p = logits.log_softmax(-1, dtype=torch.float32)
-            total -= log_p.gather(1, wanted).sum()
+            for part, part_wanted in zip(logits.split(at_once), wanted.split(at_once), strict=True):
+                total += _cross_entropy(part, part_wanted, head.softcap, learning)
             if grad_hidden is None:
                 continue
-            grad = log_p.exp_().scatter_add_(1, wanted, log_p.new_full(wanted.shape, -1))
-            if head.softcap:
-                grad *= 1 - (logits.float() / head.softcap).square_()
-            grad = logits.copy_(grad)
-            del log_p
+            grad = logits
             through_rows: Any = 0
             if rows is not None and grad_rows is not None:
                 own = grad[:, head.tokens]

@@ -1,7 +1,6 @@
 """The two ways from examples to their summed next-token loss."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,8 @@ from loraworks.data.prepare import Example
 from loraworks.fast import attention
 from loraworks.fast.lora import set_fused
 from loraworks.fast.loss import Head
+from loraworks.fast.norms import set_lean_norms
+from loraworks.fast.packing import pack, row_count
 from loraworks.models.dropout import CurrentPass
 
 
@@ -24,24 +25,30 @@ class PlainPath:
 
     def activate(self) -> None:
         set_fused(self.model, False)
+        set_lean_norms(self.model, False)
         self.model.get_base_model().set_attn_implementation(self._attention)
 
-    def cost(self, lengths: Sequence[int]) -> int:
-        return len(lengths) * max(lengths)
+    def cost(self, examples: Sequence[Example]) -> int:
+        return len(examples) * max(len(e.ids) for e in examples)
 
     def summed_loss(self, examples: Sequence[Example], step: int | None) -> torch.Tensor:
         width, device = max(len(e.ids) for e in examples), self.model.device
-        _place(self._current, examples, step, range(0, width * (len(examples) + 1), width))
+        places = [(e.number, row * width, len(e.ids)) for row, e in enumerate(examples)]
+        self._current.start(step, width * len(examples), places)
 
         def padded(rows: list[np.ndarray], value: int) -> torch.Tensor:
-            return torch.from_numpy(np.stack([np.pad(r, (0, width - len(r)), constant_values=value) for r in rows])).to(device)
+            return torch.from_numpy(
+                np.stack([np.pad(r, (0, width - len(r)), constant_values=value) for r in rows])
+            ).to(device)
 
         ids, labels = padded([e.ids for e in examples], 0), padded([e.labels for e in examples], IGNORED)
         mask = padded([np.ones_like(e.ids) for e in examples], 0)
         with torch.autocast(device.type, self._dtype, enabled=self._dtype != torch.float32):
             logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
         targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+        return torch.nn.functional.cross_entropy(
+            logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"
+        )
 
 
 class FastPath:
@@ -51,6 +58,7 @@ class FastPath:
         self.model, self._current = model, current
         self._base = model.get_base_model()
         self._head = Head.of(self._base)
+        self._share = not model.active_peft_config.lora_dropout  # dropout gives each example its own prefix
 
     def activate(self) -> None:
         attention.register()
@@ -58,22 +66,22 @@ class FastPath:
         if self._base.config._attn_implementation != attention.NAME:
             raise attention.Unsupported("its attention cannot be replaced")
         set_fused(self.model, True)
+        set_lean_norms(self.model, True)
 
-    def cost(self, lengths: Sequence[int]) -> int:
-        return sum(lengths)
+    def cost(self, examples: Sequence[Example]) -> int:
+        return row_count(examples, self._share)
 
     def summed_loss(self, examples: Sequence[Example], step: int | None) -> torch.Tensor:
-        lengths = [len(e.ids) for e in examples]
-        _place(self._current, examples, step, [0, *accumulate(lengths)])
-        targets = np.concatenate([np.append(e.labels[1:], IGNORED) for e in examples])
-        trained = np.flatnonzero(targets != IGNORED)
-        arrays = np.concatenate([e.ids for e in examples]), np.concatenate([np.arange(n) for n in lengths]), trained, targets[trained]
-        ids, positions, rows, wanted = (torch.from_numpy(array).to(self.model.device) for array in arrays)
-        output = self._base.base_model(input_ids=ids[None], position_ids=positions[None], use_cache=False, example_lengths=lengths)
-        return self._head.summed_loss(output.last_hidden_state[0].index_select(0, rows), wanted)
-
-
-def _place(current: CurrentPass, examples: Sequence[Example], step: int | None, starts: Sequence[int]) -> None:
-    """`starts` has each example's first row, and then the number of rows."""
-    current.step, current.rows = step, starts[-1]
-    current.places = [(e.number, start, len(e.ids)) for e, start in zip(examples, starts, strict=False)]
+        packed = pack(examples, self._share, self.model.device)
+        self._current.start(
+            step, len(packed.ids), [(s.number, s.start, s.end - s.start) for s in packed.segments]
+        )
+        output = self._base.base_model(
+            input_ids=packed.ids[None],
+            position_ids=packed.positions[None],
+            use_cache=False,
+            segments=packed.segments,
+        )
+        return self._head.summed_loss(
+            output.last_hidden_state[0].index_select(0, packed.predicting), packed.targets
+        )

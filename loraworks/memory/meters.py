@@ -2,6 +2,7 @@
 
 import gc
 import resource
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -53,8 +54,9 @@ class Meter:
     def release(self) -> None:
         gc.collect()
 
-    def synchronize(self) -> None:
-        pass
+    def clock(self) -> float:
+        """Seconds, for timing work that the device has finished."""
+        raise NotImplementedError
 
     @contextmanager
     def capped(self) -> Iterator[None]:
@@ -95,6 +97,12 @@ class CpuMeter(Meter):
         super().release()
         host.return_freed_memory()
 
+    def clock(self) -> float:
+        # Less the kernel's time: a larger probe faults in new pages, which training does only once.
+        return (
+            time.perf_counter() - resource.getrusage(resource.RUSAGE_SELF).ru_stime / torch.get_num_threads()
+        )
+
     @contextmanager
     def capped(self) -> Iterator[None]:
         outer = resource.getrlimit(resource.RLIMIT_DATA)
@@ -127,8 +135,9 @@ class CudaMeter(Meter):
         super().release()
         torch.cuda.empty_cache()
 
-    def synchronize(self) -> None:
+    def clock(self) -> float:
         torch.cuda.synchronize(self.device)
+        return time.perf_counter()
 
     @contextmanager
     def capped(self) -> Iterator[None]:
@@ -153,8 +162,9 @@ class MpsMeter(Meter):
         super().release()
         torch.mps.empty_cache()
 
-    def synchronize(self) -> None:
+    def clock(self) -> float:
         torch.mps.synchronize()
+        return time.perf_counter()
 
     @contextmanager
     def capped(self) -> Iterator[None]:

@@ -14,9 +14,9 @@ from loraworks.memory.shortfall import Shortfall, shortfall
 from loraworks.sizes import MIB, format_size
 from loraworks.spec import Spec
 
-_CLOSE_ENOUGH = 1.05  # a larger split must be this much faster to be worth its memory
+_CLOSE_ENOUGH = 1.03  # a larger split must be this much faster to be worth its memory
 _HEADROOM = 0.92  # of the budget, since passes of varying length fragment memory
-_PROBING_SHARE = 0.05  # of the job's expected time
+_PROBING_SHARE = 0.1  # of the job's expected time
 _PROBING_FLOOR_SECONDS = 1.0
 
 
@@ -49,18 +49,23 @@ class Tuner:
         self._worst = task.longest(per_step)
         self._total_tokens = total_tokens
         self._probes: list[Probe] = []
+        self._repeat = meter.device.type != "cpu"
 
     def plan(self, memory_kills: int = 0) -> Plan:
         """After a kill for memory, examples go through one at a time; after two, with checkpointing."""
         setting = self._spec.use_gradient_checkpointing
         modes = [setting] if setting != "auto" else [False, True] if memory_kills < 2 else [True]
         for checkpointing in modes:
-            if first := self._probe(self._worst[:1], checkpointing):
+            if first := self._probe(self._worst[:1], checkpointing, repeat=self._repeat):
                 break
         else:
             raise self._shortfall(modes[-1])
         if memory_kills:
-            tokens, chosen, reason = 1, first, "An attempt was killed for memory, so examples go one at a time."
+            tokens, chosen, reason = (
+                1,
+                first,
+                "An attempt was killed for memory, so examples go one at a time.",
+            )
         elif self._spec.micro_batch_tokens == "auto":
             chosen, reason = self._fastest(first)
             tokens = chosen.tokens
@@ -74,7 +79,7 @@ class Tuner:
     def _pieces(self, most_tokens: float) -> list[list[Any]]:
         """The longest 2, 4, 8, ... examples: each is the worst case of a split of its size."""
         count = len(self._worst)
-        while count > 1 and self._cost(self._worst[:count]) > most_tokens:
+        while count > 1 and self._task.cost(self._worst[:count]) > most_tokens:
             count -= 1
         sizes = sorted({min(2**power, count) for power in range(count.bit_length() + 1)} - {1})
         return [self._worst[:size] for size in sizes]
@@ -86,10 +91,10 @@ class Tuner:
         for piece in self._pieces(self._task.most_tokens):
             allowed = max(_PROBING_FLOOR_SECONDS, _PROBING_SHARE * self._total_tokens / chosen.rate)
             left = allowed - (time.perf_counter() - started)
-            expected = self._cost(piece) / last.rate
+            expected = self._task.cost(piece) / last.rate
             if expected > left:
                 return chosen, "The job is too short for a larger split to repay measuring it."
-            if not (probe := self._probe_larger(piece, last, repeat=2 * expected < left)):
+            if not (probe := self._probe_larger(piece, last, repeat=self._repeat)):
                 return chosen, "It is the fastest split that fits in memory."
             last = probe
             chosen, misses = (probe, 0) if probe.rate > chosen.rate * _CLOSE_ENOUGH else (chosen, misses + 1)
@@ -97,29 +102,30 @@ class Tuner:
             if misses == (1 if self._meter.device.type == "cpu" else 2):
                 break
         if misses:
-            return chosen, "A larger split takes more memory and is less than 5% faster."
+            return chosen, "A larger split takes more memory and is less than 3% faster."
         return chosen, "It is the largest split that a step allows, and the fastest."
 
     def _pinned(self, first: Probe, pinned: int) -> tuple[int, Probe, str]:
         chosen = first
         for piece in self._pieces(min(pinned, self._task.most_tokens)):
             if not (probe := self._probe_larger(piece, chosen)):
-                return chosen.tokens, chosen, f"micro_batch_tokens={pinned} does not fit in memory, so it was lowered."
+                return (
+                    chosen.tokens,
+                    chosen,
+                    f"micro_batch_tokens={pinned} does not fit in memory, so it was lowered.",
+                )
             chosen = probe
         return pinned, chosen, "micro_batch_tokens pins it."
 
     def _probe_larger(self, piece: list[Any], last: Probe, *, repeat: bool = False) -> Probe | None:
         room = self._meter.budget * _HEADROOM
-        if len(self._probes) > 1 and _on_line(self._probes[-2], last, self._cost(piece)) > room:
+        if len(self._probes) > 1 and _on_line(self._probes[-2], last, self._task.cost(piece)) > room:
             return None
         probe = self._probe(piece, last.gradient_checkpointing, repeat=repeat)
         return probe if probe and probe.peak_memory_bytes <= room else None
 
-    def _cost(self, piece: list[Any]) -> int:
-        return self._task.cost([self._task.length(example) for example in piece])
-
     def _probe(self, piece: list[Any], checkpointing: bool, *, repeat: bool = False) -> Probe | None:
-        """`repeat` times a second pass, as the first also pays for new pages and new kernels."""
+        """`repeat` times a second pass, as on a GPU the first also pays for loading kernels."""
         task, meter = self._task, self._meter
         parameters = list(task.parameters.values())
 
@@ -131,13 +137,11 @@ class Tuner:
                 for parameter in parameters:
                     parameter.grad = torch.zeros_like(parameter)
                 for _ in range(1 + repeat):
-                    meter.synchronize()
-                    started = time.perf_counter()
+                    started = meter.clock()
                     loss = torch.stack(list(task.losses(piece, step=0).values())).sum()
                     meter.sample()
                     loss.backward()
-                    meter.synchronize()
-                    seconds = time.perf_counter() - started
+                    seconds = max(1e-6, meter.clock() - started)
                 meter.sample()
                 del held
                 return seconds
@@ -151,7 +155,7 @@ class Tuner:
         if seconds is None or peak > meter.budget:
             meter.release()
             return None
-        self._probes.append(Probe(self._cost(piece), checkpointing, peak, seconds))
+        self._probes.append(Probe(self._task.cost(piece), checkpointing, peak, seconds))
         return self._probes[-1]
 
     def _shortfall(self, checkpointing: bool) -> Shortfall:
@@ -165,7 +169,9 @@ class Tuner:
         if fitting := self._probes[-1:]:
             fixes.append(f"set max_seq_length={fitting[0].tokens}, which was measured to fit")
         if state > 16 * MIB and not spec.use_8bit_optimizer:
-            fixes.append(f"set use_8bit_optimizer=true, which saves {format_size(state * 0.75)}, or lower rank")
+            fixes.append(
+                f"set use_8bit_optimizer=true, which saves {format_size(state * 0.75)}, or lower rank"
+            )
         needed = _on_line(*self._probes[-2:], length) if len(self._probes) > 1 else 0
         # Below this there is no line, or one too short to trust.
         rough = self._meter.used() + state * 3 // 2 + task.rough_bytes(length, checkpointing)

@@ -40,10 +40,14 @@ def attach_adapter(spec: Spec, base: Any, token_rows: list[int]) -> Any:
     )
     torch.manual_seed(spec.seed)
     try:
-        with warnings.catch_warnings(action="ignore"):  # that GPT-2's layers are transposed, which PEFT handles
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # that GPT-2's layers are transposed, which PEFT handles
             model = get_peft_model(base, config)
     except ValueError as error:
-        raise SpecError(f"No adapter can go on these modules: {first_line(error)}. Set target_modules.", "target_modules") from None
+        raise SpecError(
+            f"No adapter can go on these modules: {first_line(error)}. Set target_modules.", "target_modules"
+        ) from None
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -70,7 +74,9 @@ def never_learnt(base: Any, vocabulary: Vocabulary, token: int) -> bool:
     row = weight[token].float()
     if row.norm() < 0.02 * weight[:1024].float().norm(dim=1).median():
         return True
-    alike = sum(int((torch.cosine_similarity(rows.float(), row[None]) > 0.995).sum()) for rows in weight.split(1024))
+    alike = sum(
+        int((torch.cosine_similarity(rows.float(), row[None]) > 0.995).sum()) for rows in weight.split(1024)
+    )
     return alike > 1
 
 

@@ -17,15 +17,23 @@ from loraworks.models.hub import loading, location
 def skeleton(name: str, config: Any) -> Any:
     """The model with no weights, so that faults show before gigabytes are fetched."""
     kind = config.model_type
-    reads_both_ways = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    if kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or reads_both_ways or config.is_encoder_decoder:
+    reads_both_ways = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+        config, "is_decoder", False
+    )
+    if (
+        kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        or reads_both_ways
+        or config.is_encoder_decoder
+    ):
         raise ModelError(
             f'base_model "{name}" is a {kind} model, not a causal language model. Use a decoder, such as '
             "Llama, Qwen or GPT-2.",
             "base_model",
         )
     with loading(name, "architecture"), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()), trust_remote_code=False)
+        return AutoModelForCausalLM.from_config(
+            type(config).from_dict(config.to_dict()), trust_remote_code=False
+        )
 
 
 def load_base(name: str, config: Any, device: torch.device, dtype: torch.dtype) -> Any:

@@ -21,7 +21,9 @@ def choose_device(spec: Spec) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kind = next(k for k, there in present.items() if there) if spec.device == "auto" else spec.device
     if not present[kind]:
-        raise SpecError(f"device is {kind}, but this machine has none that torch can use. Set device=auto.", "device")
+        raise SpecError(
+            f"device is {kind}, but this machine has none that torch can use. Set device=auto.", "device"
+        )
     return torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
 
 
@@ -52,6 +54,10 @@ def process_settings(spec: Spec, device: torch.device) -> Iterator[None]:
     keep = spec.fast_path and device.type == "cpu"
     if keep:
         keep_freed_memory(True)
+        # oneDNN keeps a kernel for each matrix shape, and every pass has new shapes. At the default
+        # of 1,024 they add over half a gigabyte. These are read at the first half-precision matmul.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "160")
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield

@@ -22,6 +22,9 @@ class CurrentPass:
     rows: int = 0
     places: list[tuple[int, int, int]] = field(default_factory=list)  # example number, first row, length
 
+    def start(self, step: int | None, rows: int, places: list[tuple[int, int, int]]) -> None:
+        self.step, self.rows, self.places = step, rows, places
+
 
 class SeededDropout(torch.nn.Module):
     def __init__(self, share: float, name: str, current: CurrentPass) -> None:
@@ -43,7 +46,9 @@ class SeededDropout(torch.nn.Module):
         for number, first, length in current.places:
             key = f"{current.seed}/{current.step}/{number}/{self._name}".encode()
             generator.manual_seed(int.from_bytes(hashlib.blake2b(key, digest_size=7).digest()))
-            keep[first : first + length] = torch.rand(length, width, generator=generator, device=x.device) >= self._share
+            keep[first : first + length] = (
+                torch.rand(length, width, generator=generator, device=x.device) >= self._share
+            )
         return x * keep.view(x.shape) / (1 - self._share)
 
 

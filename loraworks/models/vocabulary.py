@@ -23,7 +23,12 @@ class Vocabulary:
 
     def digest(self) -> str:
         tokenizer = self.tokenizer
-        described = [tokenizer.chat_template, tokenizer.special_tokens_map, self.size, transformers.__version__]
+        described = [
+            tokenizer.chat_template,
+            tokenizer.special_tokens_map,
+            self.size,
+            transformers.__version__,
+        ]
         text = tokenizer.backend_tokenizer.to_str() + json.dumps(described, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
@@ -37,9 +42,13 @@ def load_vocabulary(name: str) -> Vocabulary:
     with loading(name, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(location(name), trust_remote_code=False)
     # With no tokenizer files, transformers makes an empty tokenizer and says nothing.
-    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer("a b", add_special_tokens=False)["input_ids"]:
+    if (
+        not hasattr(tokenizer, "backend_tokenizer")
+        or not tokenizer("a b", add_special_tokens=False)["input_ids"]
+    ):
         raise ModelError(
-            f'base_model "{name}" has no tokenizer.json. Save its tokenizer into the same folder.', "base_model"
+            f'base_model "{name}" has no tokenizer.json. Save its tokenizer into the same folder.',
+            "base_model",
         )
     text = config.get_text_config()
     stops = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
@@ -47,4 +56,6 @@ def load_vocabulary(name: str) -> Vocabulary:
         stops.append(transformers.GenerationConfig.from_pretrained(location(name)).eos_token_id)
     stop_ids = {i for stop in stops for i in (stop if isinstance(stop, list) else [stop]) if i is not None}
     size = getattr(text, "vocab_size", None) or len(tokenizer)
-    return Vocabulary(tokenizer, config, size, getattr(text, "max_position_embeddings", None), frozenset(stop_ids))
+    return Vocabulary(
+        tokenizer, config, size, getattr(text, "max_position_embeddings", None), frozenset(stop_ids)
+    )

@@ -16,7 +16,6 @@ from loraworks.models.base import set_checkpointing
 from loraworks.models.dropout import CurrentPass, seed_dropout
 from loraworks.spec import Spec
 
-
 _TERM = "next_token"
 
 
@@ -31,7 +30,9 @@ class CausalLanguageModelling:
         if unadapted_experts(self.model):
             self.notes.append("The model's fused expert weights have no adapter, and are not trained.")
         if self.most_tokens == 1:
-            self.notes.append("The model's rotary scaling depends on a pass's longest example, so each goes alone.")
+            self.notes.append(
+                "The model's rotary scaling depends on a pass's longest example, so each goes alone."
+            )
 
         self._current = CurrentPass(spec.seed)
         seed_dropout(self.model, spec.dropout, self._current)
@@ -54,6 +55,10 @@ class CausalLanguageModelling:
         if not self._spec.fast_path:
             return Choice(False, "fast_path is false.")
         self._path, choice = choose_path(self._plain, self._current, self.longest(2), self.dtype)
+        if choice.used and self._spec.dropout:
+            self.notes.append(
+                "dropout gives each example its own activations, so shared prefixes are not computed once."
+            )
         return choice
 
     def plain_model(self) -> Any:
@@ -68,7 +73,9 @@ class CausalLanguageModelling:
 
     def longest(self, count: int) -> list[Example]:
         train = self.data.train
-        return self.examples(train[np.argsort(self.data.lengths[train], kind="stable")[::-1][:count]].tolist())
+        return self.examples(
+            train[np.argsort(self.data.lengths[train], kind="stable")[::-1][:count]].tolist()
+        )
 
     def shortened(self, example: Example, length: int) -> Example:
         return Example(example.number, example.ids[:length], example.ids[:length])
@@ -76,11 +83,13 @@ class CausalLanguageModelling:
     def length(self, example: Example) -> int:
         return len(example.ids)
 
-    def cost(self, lengths: Sequence[int]) -> int:
-        return self._path.cost(lengths)
+    def cost(self, examples: Sequence[Example]) -> int:
+        return self._path.cost(examples)
 
     def rough_bytes(self, tokens: int, checkpointing: bool) -> int:
-        return rough_pass_bytes(self.model.config, self.dtype, tokens, checkpointing, isinstance(self._path, FastPath))
+        return rough_pass_bytes(
+            self.model.config, self.dtype, tokens, checkpointing, isinstance(self._path, FastPath)
+        )
 
     def counts(self, examples: Sequence[Example]) -> dict[str, int]:
         return {_TERM: sum(int((example.labels[1:] != IGNORED).sum()) for example in examples)}
@@ -104,4 +113,6 @@ def rough_pass_bytes(config: Any, dtype: torch.dtype, tokens: int, checkpointing
 
 def _rotary_depends_on_batch(config: Any, longest: int) -> bool:
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    return rope.get("rope_type") == "longrope" and longest > rope.get("original_max_position_embeddings", math.inf)
+    return rope.get("rope_type") == "longrope" and longest > rope.get(
+        "original_max_position_embeddings", math.inf
+    )

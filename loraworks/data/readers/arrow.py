@@ -56,9 +56,16 @@ def open_saved(folder: Path, split: str | None) -> Any:
 
 def _check_saved_names(folder: Path) -> None:
     """A saved dataset lists its own files. None of them may lie outside its folder."""
-    for index in [*folder.glob("dataset_dict.json"), *folder.glob("state.json"), *folder.glob("*/state.json")]:
+    for index in [
+        *folder.glob("dataset_dict.json"),
+        *folder.glob("state.json"),
+        *folder.glob("*/state.json"),
+    ]:
         listed = json.loads(index.read_bytes())
-        for name in [*listed.get("splits", ()), *(entry["filename"] for entry in listed.get("_data_files", ()))]:
+        for name in [
+            *listed.get("splits", ()),
+            *(entry["filename"] for entry in listed.get("_data_files", ())),
+        ]:
             if Path(name).name != name or name == "..":
                 raise DataError(f'{folder.name}: {index.name} names "{name}", which is outside the dataset.')
 
@@ -90,7 +97,10 @@ def _rows(name: str, before: int, batch: Any, classes: Mapping[str, list[str]]) 
         if batch.slice(index, 1).nbytes > limits.ROW_BYTES:
             raise DataError(f"{name} row {before + index + 1} {ROW_TOO_LARGE}")
     for number, values in enumerate(batch.to_pylist(), before + 1):
-        fields = {key: _restored(value, field.type) for field, (key, value) in zip(batch.schema, values.items(), strict=False)}
+        fields = {
+            key: _restored(value, field.type)
+            for field, (key, value) in zip(batch.schema, values.items(), strict=False)
+        }
         for column, names in classes.items():
             if isinstance(label := fields.get(column), int):
                 fields[column] = names[label] if 0 <= label < len(names) else None

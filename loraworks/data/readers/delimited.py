@@ -26,7 +26,9 @@ def read_delimited(file: File, encoding: str, reading: Reading) -> Iterator[Row]
                 pass
         except _QuotingError:
             quoted = False
-            reading.tally.note(f"{file.name} does not follow CSV's quoting, so its quote marks were kept as text.")
+            reading.tally.note(
+                f"{file.name} does not follow CSV's quoting, so its quote marks were kept as text."
+            )
     yield from table_rows(file.name, "line", _cells(file, encoding, delimiter, quoted, spaced), reading)
 
 
@@ -74,7 +76,9 @@ def _cells(
                 start = reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):
-                raise DataError(f"{file.name} line {start} has an unclosed quote, or {ROW_TOO_LARGE}") from None
+                raise DataError(
+                    f"{file.name} line {start} has an unclosed quote, or {ROW_TOO_LARGE}"
+                ) from None
             raise _QuotingError(
                 f"{file.name} line {start}: a quoted cell is not closed properly. Put the whole cell in "
                 'quotes, and double each quote mark inside it: "say ""hi""".'

@@ -42,7 +42,9 @@ def detect_encoding(file: File, reading: Reading) -> str:
 def _guess_utf16(name: str, head: bytes) -> str:
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) < len(head) / 20 or min(even, odd) > max(even, odd) / 4:
-        raise DataError(f"{name} is a binary file of a kind that is not read. See docs/data.md for the formats.")
+        raise DataError(
+            f"{name} is a binary file of a kind that is not read. See docs/data.md for the formats."
+        )
     return "utf-16-le" if odd > even else "utf-16-be"
 
 

@@ -26,7 +26,9 @@ def read_workbook(file: File, reading: Reading) -> Iterator[Row]:
             name = f"{file.name} sheet {sheet.title}" if len(filled) > 1 else file.name
             yield from table_rows(name, "row", _cells(sheet), reading)
         else:
-            reading.tally.note(f'{file.name}: the sheet "{sheet.title}" is hidden or has no known header, and was not read.')
+            reading.tally.note(
+                f'{file.name}: the sheet "{sheet.title}" is hidden or has no known header, and was not read.'
+            )
 
 
 def _cells(sheet: Any) -> Iterator[Cells]:

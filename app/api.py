@@ -1,0 +1,47 @@
+"""The HTTP application."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+
+from app.context import Context
+from app.datasets.routes import router as datasets
+from app.guards import Guards
+from app.projects.results import router as results
+from app.projects.routes import router as projects
+from app.responses import ERROR_RESPONSES, add_error_handlers
+from app.settings import Settings
+from app.store.database import Database
+
+_DESCRIPTION = """
+Fine-tune a model in four calls:
+
+1. `POST /api/v1/datasets` with your file, or use a `dataset_path` on the server.
+2. `POST /api/v1/projects` with a `base_model` and the dataset's id.
+3. `POST /api/v1/projects/{id}/start`, then poll `/progress`.
+4. `GET /api/v1/projects/{id}/artifacts/lora_model.safetensors`.
+
+Every error is `{"error": {"message", "type", "param", "code"}}`.
+"""
+
+
+def create_app(settings: Settings, database: Database) -> FastAPI:
+    app = FastAPI(
+        title="loraworks",
+        version=version("loraworks"),
+        description=_DESCRIPTION,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.context = Context(settings, database)
+    app.add_middleware(Guards, max_upload_bytes=settings.max_upload_bytes)
+    add_error_handlers(app)
+    for router in (projects, results, datasets):
+        app.include_router(router, prefix="/api/v1", responses=ERROR_RESPONSES)
+
+    @app.get("/healthz", tags=["service"])
+    async def health() -> dict[str, str]:
+        """Answers as long as the API process is up."""
+        return {"status": "ok"}
+
+    return app

@@ -1,0 +1,70 @@
+"""`loraworks demo`: the example job, through a real service of its own."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from app.cli import display
+from app.cli.submitting import Api
+from loraworks import outputs
+from loraworks.config_file import read_config, with_overrides
+from loraworks.errors import CrashError
+from loraworks.paths import default_home
+from loraworks.spec import Spec
+
+_ROOT = Path(__file__).parents[2]
+# The wheel carries examples/ under a name that cannot clash with another package's.
+EXAMPLES = _ROOT / ("examples" if (_ROOT / "pyproject.toml").exists() else "loraworks_examples")
+
+
+def run_demo(overrides: list[str]) -> None:
+    spec = Spec.parse(with_overrides(read_config(EXAMPLES / "ferry.yaml"), overrides))
+    display.say(
+        f"Teaching {spec.base_model} to answer as a ferry's parrot. The first run downloads the model."
+    )
+    results = default_home() / "demo"
+    with _own_service(spec) as url:
+        api = Api(url)
+        project_id = api.start(spec)
+        display.say(f"The job is at {url}/api/v1/projects/{project_id}")
+        report = api.wait(project_id)
+        api.download(project_id, results / project_id)
+    display.show_report(report, results / project_id / outputs.ADAPTER)
+    display.say("To train on your own file, start `loraworks serve`; the README has the calls.")
+
+
+@contextmanager
+def _own_service(spec: Spec) -> Iterator[str]:
+    """On a free port and with a home of its own, so that it never takes another service's jobs."""
+    with tempfile.TemporaryDirectory(prefix="loraworks-demo-") as home:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("LORAWORKS_")}
+        roots = os.pathsep.join([str(Path.cwd()), str(Path(spec.base_model).absolute())])
+        environment |= {"LORAWORKS_HOME": home, "LORAWORKS_DATA_ROOTS": roots}
+        command = [
+            sys.executable,
+            "-P",
+            "-c",
+            "from app.cli.main import main; main()",
+            "serve",
+            "--port",
+            "0",
+        ]
+        log = Path(home, "service.log")
+        with (
+            log.open("wb") as file,
+            subprocess.Popen(command, env=environment, stdout=file, stderr=file) as service,
+        ):
+            try:
+                while not (found := re.search(r"is at (http://\S+) ", log.read_text())):
+                    if service.poll() is not None:
+                        raise CrashError(f"The service did not start:\n{log.read_text()}")
+                    time.sleep(0.1)
+                yield found[1]
+            finally:
+                service.terminate()

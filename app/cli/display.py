@@ -1,0 +1,110 @@
+"""Progress and results in a terminal. Users' text is always shown as text."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from loraworks.sizes import format_size
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Without the control characters that a terminal would act on."""
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", str(value)), style)
+
+
+def say(message: str, style: str = "") -> None:
+    err.print(plain(message, style), soft_wrap=True)
+
+
+def show_facts(facts: Mapping[str, object]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, value in facts.items():
+        if value is not None:
+            table.add_row(plain(name), plain(value))
+    out.print(table)
+
+
+class _ToTerminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        say(("Note: " if warning else "") + record.getMessage(), "yellow" if warning else "")
+
+
+def show_log() -> None:
+    logger = logging.getLogger("loraworks")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_ToTerminal(logging.INFO))
+    logger.propagate = False
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields a function that takes the progress fields. Where there is no terminal, it prints a line a tenth."""
+    columns = (
+        TextColumn("{task.description:<10}"),
+        BarColumn(20),
+        TextColumn("{task.fields[figures]}"),
+        TimeElapsedColumn(),
+    )
+    with Progress(*columns, console=err, disable=not err.is_terminal, refresh_per_second=4) as bar:
+        task, printed = bar.add_task("starting", total=None, figures=""), None
+
+        def update(now: Mapping[str, Any]) -> None:
+            nonlocal printed
+            phase, step, total = now["phase"] or now["status"], now["current_step"], now["total_steps"]
+            figures = [f"step {step}/{total}"] if total else []
+            figures += [] if now["current_loss"] is None else [f"loss {now['current_loss']:.3f}"]
+            figures += [f"{now['eta_seconds']:.0f} s left"] if now["eta_seconds"] else []
+            figures += [f"number {now['queue_position']} in the queue"] if now.get("queue_position") else []
+            bar.update(task, description=phase, completed=step, total=total, figures=", ".join(figures))
+            if bar.disable and printed != (printed := (phase, int(now["progress"] * 10))):
+                say(f"{phase}: {', '.join(figures)}".removesuffix(": "))
+
+        yield update
+
+
+def plan_facts(plan: Mapping[str, Any]) -> dict[str, object]:
+    trainable, total = plan["trainable_parameters"], plan["total_parameters"]
+    facts: dict[str, object] = {
+        "Device": f"{plan['device']}, {plan['mixed_precision'].replace('no', 'fp32')}",
+        "Parameters": f"{trainable:,} trainable of {total:,} ({trainable / total:.2%})",
+        "Steps": f"{plan['total_steps']} of {plan['examples_per_step']} examples",
+        "Peak memory": f"{format_size(plan['peak_memory_bytes'])} of {format_size(plan['memory_budget_bytes'])}",
+    }
+    if not plan["fits"]:
+        return facts | {"Why": plan["reason"]}
+    checkpointing = "with" if plan["gradient_checkpointing"] else "no"
+    split = f"up to {plan['micro_batch_tokens']} tokens a pass, {checkpointing} gradient checkpointing. {plan['reason']}"
+    return facts | {
+        "Split": split,
+        "Fast path": f"{'on' if plan['fast_path']['used'] else 'off'}. {plan['fast_path']['reason']}",
+    }
+
+
+def show_report(report: Mapping[str, Any], where: object) -> None:
+    if report["samples"]:
+        table = Table("Prompt", "Before", "After", show_lines=True)
+        for sample in report["samples"]:
+            table.add_row(
+                plain(sample["prompt"], "bold"), plain(sample["before"]), plain(sample["after"], "green")
+            )
+        out.print(table)
+    facts = plan_facts(report["plan"] | {"peak_memory_bytes": report["peak_memory_bytes"]})
+    facts["Time"] = f"{report['run_seconds']:.0f} s, at {report['tokens_per_second']:,.0f} tokens a second"
+    for label, key in (("Held-out loss", "eval_loss"), ("Perplexity", "perplexity")):
+        if None not in (before := report[f"{key}_before"], after := report[f"{key}_after"]):
+            facts[label] = f"{before:.5g} before, {after:.5g} after"
+    show_facts(facts)
+    out.print(plain(f"The adapter is in {where}"), soft_wrap=True)

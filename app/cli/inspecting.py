@@ -1,0 +1,148 @@
+"""`loraworks data`: what a dataset is read as, and with a model, what is trained."""
+
+import io
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from app.cli import display
+from loraworks import outputs
+from loraworks.config_file import with_overrides
+from loraworks.data.reading import record_readers
+from loraworks.data.records import Record
+from loraworks.data.rows import tally_report
+from loraworks.errors import InputError
+from loraworks.paths import HUB_ID, exists
+from loraworks.spec import DataSpec, Spec
+
+_SHOWN_RECORDS, _SHOWN_CHARS = 3, 600
+
+
+def inspect_data(path: str, model: str | None, overrides: list[str], jsonl: bool, as_json: bool) -> None:
+    if jsonl and as_json:
+        raise InputError("--jsonl prints the data and --json the report. Choose one.")
+    location = Path(path)
+    on_hub = (
+        HUB_ID.fullmatch(path) and "/" in path and not (location.suffix or exists(Path(location.parts[0])))
+    )
+    settings = with_overrides({"dataset_name" if on_hub else "dataset_path": path}, overrides)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    if model := model or settings.get("base_model"):
+        _with_model(Spec.parse(settings | {"base_model": model}), jsonl, as_json)
+    else:
+        _without_model(Spec.parse(settings | {"base_model": "unused"}), jsonl, as_json)
+
+
+def _without_model(spec: DataSpec, jsonl: bool, as_json: bool) -> None:
+    reader, first = record_readers(spec, {})[0], []
+    for record in reader:
+        if len(first) < _SHOWN_RECORDS:
+            first.append(record)
+    reader.finish()
+    report = tally_report(reader.source.name, vars(reader.tally))
+    _show_notes(report["notes"], [report])
+    if jsonl:
+        # Read again, now that it is known to be sound, so that a refused file prints nothing.
+        for record in record_readers(spec, {})[0]:
+            _print_line(record.to_json())
+    elif as_json:
+        print(outputs.to_json({"datasets": [report]}, indent=2))
+    else:
+        display.show_facts(_dataset_facts(report))
+        for record in first:
+            _show_record(record)
+        display.say("\nAdd --model to see lengths and which tokens are trained.")
+
+
+def _with_model(spec: Spec, jsonl: bool, as_json: bool) -> None:
+    from loraworks.data.prepare import prepare
+    from loraworks.data.report import data_report
+    from loraworks.models.vocabulary import load_vocabulary
+
+    data = prepare(spec, load_vocabulary(spec.base_model), {})
+    report = data_report(data)
+    _show_notes(report["notes"], report["datasets"])
+    if as_json:
+        print(outputs.to_json(report, indent=2))
+    elif not jsonl:
+        _show_report(report)
+    else:
+        records, held_out, record = (
+            iter(record_readers(spec, {})[0]),
+            set(data.held_out.tolist()),
+            Record(row=-1),
+        )
+        for number, row in enumerate(data.parts[0].tokens.index["row"].tolist()):
+            while record.row != row:
+                record = next(records)
+            example = data.example(number)
+            tokens = {"input_ids": example.ids.tolist(), "labels": example.labels.tolist()}
+            _print_line(record.to_json() | {"row": row, "held_out": number in held_out} | tokens)
+
+
+def _print_line(value: dict[str, Any]) -> None:
+    # Other programs may split lines at these, though JSON allows them in a string.
+    print(json.dumps(value, ensure_ascii=False).translate({c: f"\\u{c:04x}" for c in (0x85, 0x2028, 0x2029)}))
+
+
+def _show_notes(notes: list[str], datasets: list[dict[str, Any]]) -> None:
+    for note in [*notes, *(f"Skipped {fault}" for dataset in datasets for fault in dataset["invalid"])]:
+        display.say(f"Note: {note}", "yellow")
+
+
+def _dataset_facts(dataset: Mapping[str, Any]) -> dict[str, object]:
+    dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in dataset["dropped"].items())
+    return {
+        "Dataset": dataset["name"],
+        "Shape": "\n".join(dataset["shapes"]),
+        "Rows": f"{dataset['rows']:,} read, {dataset['kept']:,} kept{dropped}",
+    }
+
+
+def _show_record(record: Record) -> None:
+    display.out.print(display.plain(f"\n{record.place}", "dim"))
+    sides = {"": record.messages, "chosen ": record.chosen, "rejected ": record.rejected}
+    turns = [
+        (side + m["role"], " ".join(Record([m]).texts()).strip())
+        for side, ms in sides.items()
+        for m in ms or ()
+    ]
+    for name, text in turns or [("text" if record.text else "input_ids", record.texts()[0])]:
+        shown = text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]} [...]"
+        display.out.print(Text.assemble((f"{name}: ", "bold"), display.plain(shown)))
+
+
+def _show_report(report: Mapping[str, Any]) -> None:
+    for dataset in report["datasets"]:
+        display.show_facts(_dataset_facts(dataset))
+    lengths, trained, total = report["lengths"], report["trained_tokens"], report["total_tokens"]
+    tallest = max(bar["count"] for bar in lengths["histogram"])
+    bars = [
+        f"{b['from']:>6} to {b['to']:<6} {'█' * -(-30 * b['count'] // tallest)} {b['count']:,}"
+        for b in lengths["histogram"]
+    ]
+    display.show_facts(
+        {
+            "Sequences": f"{report['train_sequences']:,} to train on, {report['held_out_sequences']:,} held out",
+            "Tokens": f"{trained:,} trained of {total:,} ({trained / total:.0%})",
+            "Truncated": f"{report['truncated']:,} ({report['truncated_share']:.1%}), at {report['max_seq_length']:,} tokens",
+            "Duplicates": f"{report['duplicates']:,}; {report['held_out_overlap']:,} held out and also trained on",
+            "Lengths": "\n".join(
+                [f"{lengths['min']} to {lengths['max']} tokens, median {lengths['median']}", *bars]
+            ),
+        }
+    )
+    for sample in report["samples"]:
+        display.out.print(
+            display.plain(f"\n{sample['dataset']} row {sample['row']}; trained tokens are in ⟦ ⟧", "dim")
+        )
+        parts = [
+            display.plain(f"⟦{s['text']}⟧", "bold green") if s["trained"] else display.plain(s["text"])
+            for s in sample["segments"]
+        ]
+        display.out.print(Text.assemble(*parts))

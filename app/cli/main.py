@@ -1,0 +1,142 @@
+"""The commands. Results go to stdout, progress and warnings to stderr, and bad input exits with 2.
+
+Each imports what it needs when it runs, so that `--help` is quick and `serve` never loads torch.
+"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loraworks.config_file import read_config, with_overrides
+from loraworks.errors import InputError, LoraworksError
+from loraworks.spec import Spec
+
+cli = typer.Typer(
+    help="Fine-tune a model: a dataset and a base model in, a verified LoRA adapter out.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Config = Annotated[Path, typer.Argument(help="A YAML file of settings.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a setting. The value is YAML; a dotted key reaches into a group.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def _spec(config: Path, overrides: list[str] | None) -> Spec:
+    return Spec.parse(with_overrides(read_config(config), overrides or ()))
+
+
+@cli.command()
+def serve(
+    host: Annotated[str, typer.Option(help="A loopback address.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65_535)] = 8000,
+    worker: Annotated[bool, typer.Option(help="Run jobs too.")] = True,
+) -> None:
+    """Start the API and one worker."""
+    from app.cli.serving import serve
+
+    serve(host, port, worker)
+
+
+@cli.command()
+def worker() -> None:
+    """Run jobs from the database of a service on this machine."""
+    from app.cli.serving import WORKER_COMMAND, migrated
+
+    migrated()
+    os.execv(sys.executable, WORKER_COMMAND)
+
+
+@cli.command()
+def migrate() -> None:
+    """Bring the database up to this version. `serve` does so too."""
+    from app.cli.serving import migrated
+
+    migrated()
+    print("The database is up to date.")
+
+
+@cli.command()
+def train(
+    config: Config,
+    output: Annotated[Path, typer.Option(help="The folder for the adapter, the checkpoints and the report.")],
+    overrides: Overrides = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the newest checkpoint in the output folder.")
+    ] = False,
+) -> None:
+    """Train here, with no service. Ctrl-C checkpoints and stops."""
+    spec = _spec(config, overrides)
+    from app.cli.training import train_here
+
+    train_here(spec, output, resume)
+
+
+@cli.command()
+def plan(config: Config, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Measure whether and how a job fits on this machine."""
+    spec = _spec(config, overrides)
+    from app.cli.training import plan_here
+
+    plan_here(spec, as_json)
+
+
+@cli.command()
+def data(
+    path: Annotated[
+        str, typer.Argument(help="A file, archive or folder, or a hub dataset's name.", show_default=False)
+    ],
+    model: Annotated[
+        str | None, typer.Option(help="Also tokenise for this model, and show what is trained.")
+    ] = None,
+    overrides: Overrides = None,
+    jsonl: Annotated[
+        bool, typer.Option("--jsonl", help="Print every record, or with --model every sequence.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a dataset will be read as."""
+    from app.cli.inspecting import inspect_data
+
+    inspect_data(path, model, overrides or [], jsonl, as_json)
+
+
+@cli.command()
+def submit(
+    config: Config,
+    overrides: Overrides = None,
+    url: Annotated[str, typer.Option(envvar="LORAWORKS_URL", help="The service.")] = "http://127.0.0.1:8000",
+    wait: Annotated[bool, typer.Option(help="Show progress until the job ends.")] = True,
+    output: Annotated[Path | None, typer.Option(help="Download the results into this folder.")] = None,
+) -> None:
+    """Send a job and its data files to a service, and print the project's id."""
+    from app.cli.submitting import submit_job
+
+    submit_job(_spec(config, overrides), url, wait, output)
+
+
+@cli.command()
+def demo(overrides: Overrides = None) -> None:
+    """Fine-tune a small model through a real service, and show its answers before and after."""
+    from app.cli.demo import run_demo
+
+    run_demo(overrides or [])
+
+
+def main() -> None:
+    try:
+        cli()
+    except LoraworksError as error:
+        print(f"Error: {error.message}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

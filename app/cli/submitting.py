@@ -1,0 +1,104 @@
+"""`loraworks submit`: a job through a service's REST API."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from app.cli import display
+from loraworks import outputs
+from loraworks.errors import (
+    ConflictError,
+    InputError,
+    LoraworksError,
+    error_from_code,
+    first_line,
+    writing_to,
+)
+from loraworks.paths import exists, map_paths
+from loraworks.spec import Spec
+
+_POLL_SECONDS = 0.5
+
+
+class Api:
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/")
+        self._client = httpx.Client(timeout=120, trust_env=False)
+
+    def request(self, method: str, path: str, **options: Any) -> httpx.Response:
+        try:
+            response = self._client.request(method, f"{self._url}/api/v1{path}", **options)
+        except (httpx.TransportError, httpx.InvalidURL) as error:
+            raise InputError(
+                f"No service answers at {self._url} ({first_line(error)}). Start `loraworks serve`, or set --url."
+            ) from None
+        if response.is_success:
+            return response
+        try:
+            found = response.json()["error"]
+            raise error_from_code(found["code"], found["message"], found["param"])
+        except (ValueError, KeyError, TypeError):
+            raise LoraworksError(
+                f"{self._url} answered {response.status_code}, and not as loraworks does. Check --url."
+            ) from None
+
+    def start(self, spec: Spec) -> str:
+        """Local data files are uploaded. Folders are named by their path, for a service on this machine."""
+        settings = map_paths(spec.model_dump(mode="json", exclude_unset=True), _absolute)
+        places = [
+            (settings, "dataset_"),
+            (settings, "eval_dataset_"),
+            *((entry, "") for entry in settings.get("datasets") or ()),
+        ]
+        for group, prefix in places:
+            if (path := group.get(f"{prefix}path")) and Path(path).is_file():
+                with Path(group.pop(f"{prefix}path")).open("rb") as file:
+                    group[f"{prefix}id"] = self.request("POST", "/datasets", files={"file": file}).json()[
+                        "id"
+                    ]
+        project_id: str = self.request("POST", "/projects", json=settings).json()["id"]
+        self.request("POST", f"/projects/{project_id}/start")
+        return project_id
+
+    def wait(self, project_id: str) -> dict[str, Any]:
+        """The completed project's report."""
+        with display.progress_bar() as update:
+            while True:
+                update(now := self.request("GET", f"/projects/{project_id}/progress").json())
+                if now["status"] == "completed":
+                    return self.request("GET", f"/projects/{project_id}/artifacts/{outputs.REPORT}").json()
+                if now["status"] == "failed":
+                    raise error_from_code(now["error_code"], now["error_message"])
+                if now["status"] == "cancelled":
+                    raise LoraworksError(f"The project {project_id} was cancelled.")
+                time.sleep(_POLL_SECONDS)
+
+    def download(self, project_id: str, folder: Path) -> None:
+        for artifact in self.request("GET", f"/projects/{project_id}/artifacts").json()["data"]:
+            target = folder / artifact["path"]
+            if target.resolve().is_relative_to(folder.resolve()):
+                content = self.request("GET", f"/projects/{project_id}/artifacts/{artifact['path']}").content
+                with writing_to(folder):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    target.write_bytes(content)
+
+
+def _absolute(value: str, param: str) -> str:
+    return str(Path(value).absolute()) if exists(Path(value)) else value
+
+
+def submit_job(spec: Spec, url: str, wait: bool, output: Path | None) -> None:
+    if output and not wait:
+        raise InputError("--output needs the job to finish. Leave --no-wait out.")
+    if output and (output / outputs.REPORT).exists():
+        raise ConflictError(f"{output} already holds a run. Choose another folder.")
+    api = Api(url)
+    print(project_id := api.start(spec), flush=True)
+    if wait:
+        report = api.wait(project_id)
+        if output:
+            api.download(project_id, output)
+        display.out.stderr = True  # stdout has the id alone, for scripts
+        display.show_report(report, output or f"{url}/api/v1/projects/{project_id}/artifacts")

@@ -1,0 +1,73 @@
+"""Routes for uploads and data reports."""
+
+from datetime import datetime
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict
+from sqlalchemy import select
+from starlette.concurrency import run_in_threadpool
+
+from app.context import Service
+from app.datasets import logic
+from app.datasets.uploads import receive_file
+from app.responses import After, Limit, Page
+from app.store import paging, tables
+from app.store.folders import dataset_file
+from loraworks.spec import Spec
+
+router = APIRouter(tags=["datasets"])
+
+_FORM = {
+    "type": "object",
+    "required": ["file"],
+    "properties": {"file": {"type": "string", "format": "binary"}},
+}
+_UPLOAD = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}}
+
+
+class Upload(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    id: str
+    filename: str
+    size_bytes: int
+    sha256: str
+    created_at: datetime
+
+
+@router.post("/datasets", status_code=201, openapi_extra=_UPLOAD)
+async def upload_dataset(request: Request, context: Service) -> Upload:
+    """Store a file as it is. Its name's ending tells its format, and its `id` goes in `dataset_id`."""
+    async with receive_file(request, dataset_file(context.settings.home, "any").parent) as file:
+        return Upload.model_validate(await run_in_threadpool(logic.store, context, file))
+
+
+@router.get("/datasets")
+def list_datasets(context: Service, after: After = None, limit: Limit = 100) -> Page[Upload]:
+    """The newest first."""
+    with context.database.read() as session:
+        found, more = paging.page(session, tables.Dataset, select(tables.Dataset), after, limit)
+        return Page(data=[Upload.model_validate(dataset) for dataset in found], has_more=more)
+
+
+@router.get("/datasets/{id}")
+def get_dataset(id: str, context: Service) -> Upload:
+    """An upload's name, size and hash."""
+    with context.database.read() as session:
+        return Upload.model_validate(logic.find(session, id))
+
+
+@router.delete("/datasets/{id}", status_code=204)
+def delete_dataset(id: str, context: Service) -> None:
+    """Delete an upload, unless a project that has not completed uses it."""
+    logic.remove(context, id)
+
+
+@router.post("/data-reports")
+def report_on_data(spec: Spec, context: Service) -> dict[str, Any]:
+    """What a job with this spec would learn from: shapes, rows dropped, lengths and trained tokens.
+
+    Nothing is queued, and no weights are loaded. The tokens are cached for the job.
+    """
+    return logic.report(context, spec)

@@ -1,0 +1,97 @@
+"""Receiving a multipart upload straight onto the disk that will keep it, hashed as it comes."""
+
+import hashlib
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from fastapi import Request
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from loraworks.errors import DataError, InputError, writing_to
+
+_HOW = "Send one file as multipart/form-data in the field named file, as `curl -F file=@data.jsonl` does."
+
+
+@dataclass
+class Received:
+    path: Path
+    filename: str
+    sha256: str
+    size_bytes: int
+
+
+class _FileField:
+    """Callbacks for the parser, which keep the field named `file` and pass over the others."""
+
+    def __init__(self, target: IO[bytes]) -> None:
+        self._target, self._header, self._wanted = target, b"", False
+        self.digest, self.filename, self.whole = hashlib.sha256(), "", False
+
+    def callbacks(self) -> Any:
+        names = (
+            "on_part_begin",
+            "on_header_field",
+            "on_header_value",
+            "on_header_end",
+            "on_part_data",
+            "on_part_end",
+        )
+        return {name: getattr(self, name) for name in names}
+
+    def on_part_begin(self) -> None:
+        self._wanted = False
+
+    def on_header_field(self, data: bytes, start: int, end: int) -> None:
+        self._header = (self._header + data[start:end])[:4096]
+
+    on_header_value = on_header_field
+
+    def on_header_end(self) -> None:
+        header, self._header = self._header, b""
+        name = b"content-disposition"
+        options = parse_options_header(header[len(name) :])[1] if header.lower().startswith(name) else {}
+        if options.get(b"name") == b"file":
+            if self.filename or b"filename" not in options:
+                raise InputError(_HOW, "file")
+            sent = options[b"filename"].decode(errors="replace").replace("\\", "/").rpartition("/")[2]
+            self._wanted, self.filename = True, "".join(filter(str.isprintable, sent))[-255:] or "upload"
+
+    def on_part_data(self, data: bytes, start: int, end: int) -> None:
+        if self._wanted:
+            self._target.write(data[start:end])
+            self.digest.update(data[start:end])
+
+    def on_part_end(self) -> None:
+        self.whole |= self._wanted
+
+
+@asynccontextmanager
+async def receive_file(request: Request, folder: Path) -> AsyncIterator[Received]:
+    """The file is deleted on leaving, unless it has been moved."""
+    kind, options = parse_options_header(request.headers.get("content-type"))
+    if kind != b"multipart/form-data" or not options.get(b"boundary"):
+        raise InputError(_HOW, "file")
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".upload-") as scratch:
+            path = Path(scratch, "file")
+            with path.open("wb") as target:
+                field = _FileField(target)
+                try:
+                    parser = MultipartParser(options[b"boundary"], field.callbacks())
+                    async for chunk in request.stream():
+                        await run_in_threadpool(parser.write, chunk)
+                except (FormParserError, ClientDisconnect):
+                    field.whole = False
+            if not field.whole:
+                raise InputError(f"The upload has no whole file. {_HOW}", "file")
+            if not (size := path.stat().st_size):
+                raise DataError(f"{field.filename} is empty. Check that it was saved whole.", "file")
+            yield Received(path, field.filename, field.digest.hexdigest(), size)

@@ -1,0 +1,70 @@
+"""What the project routes answer with."""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, create_model
+
+from app.store.jobs import State
+from loraworks.spec import Spec
+
+
+class Progress(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    status: State
+    phase: str | None = None
+    """While running: starting, preparing, loading, checking, planning, training, evaluating, exporting, pausing or cancelling."""
+    progress: float = 0
+    """From 0 to 1."""
+    current_epoch: int = 0
+    current_step: int = 0
+    total_steps: int | None = None
+    current_loss: float | None = None
+    eval_loss: float | None = None
+    """The latest held-out loss; once completed, that of the exported adapter."""
+    tokens_per_second: float | None = None
+    eta_seconds: float | None = None
+    memory_bytes: int | None = None
+    queue_position: int | None = None
+    """While queued; 1 is next."""
+    attempt: int
+    error_code: str | None = None
+    error_message: str | None = None
+
+
+class _ProjectFields(Progress):
+    id: str
+    created_at: datetime
+    started_at: datetime | None
+    completed_at: datetime | None
+    log_file: str | None
+    """On the server. `/logs` serves it."""
+    output_path: str | None
+    """On the server. `/artifacts` serves what it holds."""
+
+
+_spec_fields: dict[str, Any] = {name: (field.annotation, field) for name, field in Spec.model_fields.items()}
+Project: Any = create_model(
+    "Project", __base__=_ProjectFields, __doc__="A spec and its progress.", **_spec_fields
+)
+
+
+class Artifact(BaseModel):
+    path: str
+    size_bytes: int
+
+
+class StepMetrics(BaseModel):
+    """A line of `metrics.jsonl`. Evaluated steps also have `eval_loss` and `eval_perplexity`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    step: int
+    epoch: int
+    loss: float | None
+    learning_rate: float
+    grad_norm: float | None
+    tokens: int
+    seconds: float
+    memory_bytes: int

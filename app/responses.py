@@ -1,0 +1,88 @@
+"""The shapes that all routes share: pages and errors."""
+
+import json
+from typing import Annotated, Any, Generic, TypeVar
+
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from loraworks.errors import InputError, LoraworksError, SpecError
+from loraworks.spec import spec_error
+
+Item = TypeVar("Item")
+
+After = Annotated[
+    str | None, Query(max_length=100, description="The id of the last item of the page before.")
+]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+
+
+class Page(BaseModel, Generic[Item]):
+    data: list[Item]
+    has_more: bool
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
+ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    404: {"model": ErrorBody, "description": "There is no such thing."},
+    409: {"model": ErrorBody, "description": "Not possible in the present state."},
+    422: {"model": ErrorBody, "description": "Bad input. The message has the cause and the fix."},
+    "default": {"model": ErrorBody, "description": "Any other error."},
+}
+
+
+def error_response(error: LoraworksError, headers: Any = None) -> Response:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    body = {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    return Response(json.dumps(body), error.status, headers, "application/json")
+
+
+def add_error_handlers(app: FastAPI) -> None:
+    @app.exception_handler(LoraworksError)
+    async def ours(request: Request, error: LoraworksError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        faults = list(error.errors())
+        first = faults[0]
+        if first["type"] == "json_invalid":
+            return error_response(
+                SpecError(
+                    f"The body is not valid JSON: {first['ctx']['error']}, at character {first['loc'][-1]}."
+                )
+            )
+        if isinstance(first.get("input"), bytes):
+            return error_response(
+                SpecError("The body should be JSON, sent with the header Content-Type: application/json.")
+            )
+        found = spec_error([fault | {"loc": fault["loc"][1:]} for fault in faults])
+        return error_response(found if first["loc"][0] == "body" else InputError(found.message, found.param))
+
+    @app.exception_handler(HTTPException)
+    async def framework(request: Request, error: HTTPException) -> Response:
+        # FastAPI wraps whatever is raised while it reads a body.
+        if isinstance(error.__cause__, LoraworksError):
+            return error_response(error.__cause__)
+        ours = InputError(
+            f"{request.method} {request.url.path}: {str(error.detail).rstrip('.')}. The routes are listed at /docs."
+        )
+        ours.status = error.status_code
+        ours.code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, ours.code)
+        return error_response(ours, error.headers)
+
+    @app.exception_handler(Exception)
+    async def unexpected(request: Request, error: Exception) -> Response:
+        return error_response(LoraworksError("The server failed unexpectedly. Its log has the cause."))

@@ -1,0 +1,71 @@
+"""Examples laid end to end in one row, with each prefix that several share computed once.
+
+A token's activations depend only on the tokens before it, so examples that start alike can use the
+same rows. Their gradients add up there, which keeps the result exact.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from loraworks.data.building import IGNORED
+from loraworks.data.prepare import Example
+
+_LEAST_SHARED = 4  # fewer tokens do not repay gathering the keys
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The rows that one example adds, from `start` up to `end`."""
+
+    number: int
+    start: int
+    end: int
+    shared: int  # how many of its tokens are other examples' rows
+    rows: torch.Tensor | slice  # of all its tokens, in order
+
+
+@dataclass(frozen=True)
+class Packed:
+    ids: torch.Tensor  # [rows]
+    positions: torch.Tensor  # [rows]
+    segments: list[Segment]
+    predicting: torch.Tensor  # [trained tokens]: the row that predicts each
+    targets: torch.Tensor  # [trained tokens]
+
+
+def _with_shared(examples: Sequence[Example], share: bool) -> Iterator[tuple[Example, int]]:
+    """Sorted, no example shares more with any earlier one than with the one just before it."""
+    before = np.empty(0)
+    for example in sorted(examples, key=lambda e: e.ids.tobytes()) if share else examples:
+        most = min(len(before), len(example.ids) - 1)
+        differing = np.flatnonzero(before[:most] != example.ids[:most])
+        shared = int(differing[0]) if len(differing) else most
+        yield example, shared if shared >= _LEAST_SHARED else 0
+        before = example.ids if share else before
+
+
+def row_count(examples: Sequence[Example], share: bool) -> int:
+    return sum(len(example.ids) - shared for example, shared in _with_shared(examples, share))
+
+
+def pack(examples: Sequence[Example], share: bool, device: torch.device) -> Packed:
+    ids, positions, predicting, targets, segments = [], [], [], [], []
+    rows, end = np.empty(0, np.int64), 0
+    for example, shared in _with_shared(examples, share):
+        start, end = end, end + len(example.ids) - shared
+        rows = np.concatenate([rows[:shared], np.arange(start, end)])
+        trained = np.flatnonzero(example.labels[1:] != IGNORED)
+        ids.append(example.ids[shared:])
+        positions.append(np.arange(shared, len(example.ids)))
+        predicting.append(rows[trained])
+        targets.append(example.labels[trained + 1])
+        own = torch.from_numpy(rows).to(device) if shared else slice(start, end)
+        segments.append(Segment(example.number, start, end, shared, own))
+
+    def joined(arrays: list[np.ndarray]) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate(arrays)).to(device)
+
+    return Packed(joined(ids), joined(positions), segments, joined(predicting), joined(targets))

@@ -1,0 +1,69 @@
+"""Starting a trainer process and talking to it. Imports no torch."""
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Self
+
+
+class Trainer:
+    """A fresh process for each job, so that memory is really freed and CUDA is never forked."""
+
+    def __init__(self, request: dict[str, Any], home: Path, log: IO[bytes] | None = None) -> None:
+        # A model's name that is no folder must stay a hub id, so the working folder is an empty one.
+        nowhere = home / "empty"
+        nowhere.mkdir(exist_ok=True)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "loraworks.trainer_process"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd=nowhere,
+            env=os.environ | {"LORAWORKS_HOME": str(home), "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+            start_new_session=True,
+        )
+        self.pid = self._process.pid
+        self._events: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._read, daemon=True).start()
+        self.send(json.dumps(request))
+
+    def _read(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                with suppress(ValueError):  # the last line of a killed process may be cut
+                    self._events.put(json.loads(line))
+        self._events.put({"event": "exit", "status": self._process.wait()})
+
+    def send(self, line: str) -> None:
+        assert self._process.stdin
+        with suppress(OSError):  # it has died, which its `exit` event will say
+            self._process.stdin.write(line.encode() + b"\n")
+            self._process.stdin.flush()
+
+    def next_event(self, timeout: float) -> dict[str, Any] | None:
+        try:
+            return self._events.get(timeout=max(0, timeout))
+        except queue.Empty:
+            return None
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.kill()
+        assert self._process.stdin
+        with suppress(OSError):
+            self._process.stdin.close()
