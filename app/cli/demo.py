@@ -29,7 +29,7 @@ def run_demo(overrides: list[str]) -> None:
         f"Teaching {spec.base_model} to answer as a ferry's parrot. The first run downloads the model."
     )
     results = default_home() / "demo"
-    with _own_service(spec) as url:
+    with own_service(spec) as url:
         api = Api(url)
         project_id = api.start(spec)
         display.say(f"The job is at {url}/api/v1/projects/{project_id}")
@@ -40,7 +40,7 @@ def run_demo(overrides: list[str]) -> None:
 
 
 @contextmanager
-def _own_service(spec: Spec) -> Iterator[str]:
+def own_service(spec: Spec) -> Iterator[str]:
     """On a free port and with a home of its own, so that it never takes another service's jobs."""
     with tempfile.TemporaryDirectory(prefix="loraworks-demo-") as home:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("LORAWORKS_")}

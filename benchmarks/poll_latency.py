@@ -1,0 +1,54 @@
+"""How long a progress poll takes while a real job trains on the same cores, and how long a cancel takes.
+
+    python benchmarks/poll_latency.py
+"""
+
+import argparse
+import statistics
+import time
+
+from app.cli.demo import EXAMPLES, own_service
+from app.cli.submitting import Api
+from loraworks import Spec
+from loraworks.config_file import read_config
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--polls", type=int, default=2000)
+    polls = parser.parse_args().polls
+    spec = Spec.parse(read_config(EXAMPLES / "ferry.yaml") | {"max_steps": 100_000})
+
+    with own_service(spec) as url:
+        api = Api(url)
+        project = f"/projects/{api.start(spec)}"
+
+        def wait_for(field: str, value: str) -> None:
+            while (now := api.request("GET", f"{project}/progress").json())[field] != value:
+                if now["status"] == "failed":
+                    raise SystemExit(now["error_message"])
+                time.sleep(0.01)
+
+        wait_for("phase", "training")
+        times = []
+        for _ in range(polls):
+            started = time.perf_counter()
+            now = api.request("GET", f"{project}/progress").json()
+            times.append((time.perf_counter() - started) * 1000)
+            time.sleep(0.01)
+        cuts = statistics.quantiles(times, n=100)
+        print(f"{polls} polls, up to step {now['current_step']} of a job that is {now['status']}:")
+        print(f"median {cuts[49]:.1f} ms, 99th percentile {cuts[98]:.1f} ms, worst {max(times):.1f} ms")
+
+        for phase in ("training", "starting", "preparing", "checking", "planning", "evaluating"):
+            if phase != "training":
+                project = f"/projects/{api.start(spec)}"
+            wait_for("phase", phase)
+            started = time.perf_counter()
+            api.request("POST", f"{project}/cancel")
+            wait_for("status", "cancelled")
+            print(f"cancel while {phase}: {time.perf_counter() - started:.2f} s until the trainer is gone")
+
+
+if __name__ == "__main__":
+    main()

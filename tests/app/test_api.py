@@ -1,0 +1,141 @@
+"""The routes of a real server with no worker."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.service import Service
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    roots = f"{tmp_path_factory.getbasetemp()}:{Path(__file__).parents[1] / 'cases'}"
+    with Service(tmp_path_factory.mktemp("api"), roots, "--no-worker", max_upload_bytes="1MiB") as service:
+        yield service
+
+
+def refusal(response, status):
+    assert response.status_code == status, response.text
+    assert set(error := response.json()["error"]) == {"message", "type", "param", "code"}
+    return error
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"rnk": 1}, 'Did you mean "rank"'),
+        ({"rank": -1}, "rank should be greater"),
+        ({"name": "\ud800"}, "name"),
+        ({"dataset_path": "nowhere.jsonl"}, "does not exist"),
+        ({"dataset_path": "bad-line.jsonl"}, "line 3: it is not valid JSON"),
+        ({"dataset_path": "/etc/passwd"}, "outside the data roots"),
+        ({"base_model": "/etc"}, "outside the data roots"),
+        ({"base_model": "https://example.org/model"}, "neither a folder"),
+        ({"dataset_path": None, "dataset_name": "json"}, "owner/name"),
+        ({"dataset_path": None, "dataset_id": "file-0"}, "is not an upload"),
+    ],
+    ids=ascii,
+)
+def test_bad_input_is_refused_at_creation(service, settings, changes, words):
+    response = service.http.post("/projects", content=json.dumps(settings | changes), headers={"content-type": "application/json"})
+    assert words in refusal(response, 422)["message"]
+
+
+def test_malformed_requests_get_the_same_error_body(service):
+    http, as_json = service.http, {"content-type": "application/json"}
+    assert "not valid JSON" in refusal(http.post("/projects", content="{", headers=as_json), 422)["message"]
+    assert "Content-Type" in refusal(http.post("/projects", data={"a": "b"}), 422)["message"]
+    assert refusal(http.get("/projects?status=odd"), 422)["param"] == "status"
+    assert "named file" in refusal(http.post("/datasets", files={"data": ("a.csv", b"x")}), 422)["message"]
+    assert "empty" in refusal(http.post("/datasets", files={"file": ("a.csv", b"")}), 422)["message"]
+    refusal(http.post("/projects", content="[" * 100_000, headers=as_json), 400)
+    refusal(http.post("/projects", content=iter([b" " * 2**20] * 5), headers=as_json), 413)
+    refusal(http.post("/datasets", files={"file": ("a.csv", b"x" * 2**21)}), 413)
+    refusal(http.get("/projects/proj-0/progress"), 404)
+    refusal(http.get("/nothing"), 404)
+    refusal(http.put("/projects"), 405)
+
+
+def test_a_web_page_cannot_drive_it(service):
+    refusal(service.http.get("/projects", headers={"host": "rebound.example"}), 403)
+    refusal(service.http.post("/projects", headers={"origin": "http://localhost:1"}), 403)
+    assert service.http.get("/projects", headers={"origin": service.url}).status_code == 200
+
+
+def test_repeating_an_action_is_harmless_and_an_impossible_one_conflicts(service, settings):
+    first, second = service.create(settings), service.create(settings)
+    refusal(service.http.post(f"/projects/{first}/pause"), 409)
+    refusal(service.http.post(f"/projects/{first}/resume"), 409)
+    service.act(second, "start")
+    steps = [("start", "queued", 2), ("pause", "paused", None), ("resume", "queued", 2), ("cancel", "cancelled", None)]
+    for action, status, position in steps:
+        for _ in range(2):
+            project = service.act(first, action)
+            assert (project["status"], project["queue_position"]) == (status, position)
+    refusal(service.http.post(f"/projects/{first}/resume"), 409)
+    assert service.act(first, "start")["status"] == "queued"
+
+    page = service.http.get("/projects", params={"status": "queued", "limit": 1}).json()
+    assert ([p["id"] for p in page["data"]], page["has_more"]) == ([second], True)
+    page = service.http.get("/projects", params={"status": "queued", "after": second}).json()
+    assert ([p["id"] for p in page["data"]], page["has_more"]) == ([first], False)
+    for project in (first, second):
+        assert service.http.delete(f"/projects/{project}").status_code == 204
+        refusal(service.http.get(f"/projects/{project}"), 404)
+
+
+def test_what_can_change_depends_on_the_status(service, settings):
+    project = service.create(settings)
+
+    def patch(**changes):
+        return service.http.patch(f"/projects/{project}", json=changes)
+
+    assert patch(rank=None, alpha=3).json().items() >= {"rank": 16, "alpha": 3, "max_steps": 8}.items()
+    refusal(patch(rnk=None), 422)
+    refusal(patch(dataset_path="/etc/passwd"), 422)
+    service.act(project, "start")
+    assert patch(name="'; DROP TABLE jobs; --").json()["name"] == "'; DROP TABLE jobs; --"
+    refusal(patch(memory_limit="2GiB"), 409)
+    service.act(project, "pause")
+    assert patch(memory_limit="2GiB").json()["memory_limit"] == 2**31
+    assert refusal(patch(rank=2), 409)["param"] == "rank"
+
+
+def test_uploads_are_stored_once_by_hash_and_kept_while_in_use(service, settings):
+    content = b"question;answer\r\ntea?;yes\r\n"
+    one, other = (service.http.post("/datasets", files={"file": (name, content)}).json() for name in ("../é.csv", "b.csv"))
+    stored = service.home / "datasets" / hashlib.sha256(content).hexdigest()
+    assert list(stored.parent.iterdir()) == [stored]
+    assert (stored.read_bytes(), one["filename"], one["size_bytes"]) == (content, "é.csv", len(content))
+    assert service.http.get("/datasets").json()["data"] == [other, one]
+    assert service.http.get(f"/datasets/{one['id']}").json() == one
+
+    job = settings | {"dataset_path": None, "dataset_id": one["id"]}
+    report = service.http.post("/data-reports", json=job).json()
+    assert [s["text"] for s in report["samples"][0]["segments"] if s["trained"]] == ["yes<|im_end|>"]
+    assert "é.csv" in refusal(service.http.post("/data-reports", json=job | {"max_seq_length": 4}), 422)["message"]
+
+    project = service.create(job)
+    assert project in refusal(service.http.delete(f"/datasets/{one['id']}"), 409)["message"]
+    service.http.delete(f"/projects/{project}")
+    for upload, left in ((one, True), (other, False)):
+        assert service.http.delete(f"/datasets/{upload['id']}").status_code == 204
+        assert stored.exists() == left
+
+
+def test_the_reference_describes_every_route_and_setting(service):
+    assert service.http.get(f"{service.url}/healthz").json() == {"status": "ok"}
+    schema = service.http.get(f"{service.url}/openapi.json").json()
+    assert all(operation["description"] for path in schema["paths"].values() for operation in path.values())
+    fields = schema["components"]["schemas"]["Spec"]["properties"]
+    assert all(field["description"] for field in fields.values())
+    assert fields["rank"]["minimum"] == 1
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs /proc")
+def test_the_api_process_has_no_torch(service, settings):
+    service.create(settings)
+    assert not any("torch" in mapping.path for mapping in psutil.Process(service.process.pid).memory_maps())

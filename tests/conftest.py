@@ -1,0 +1,65 @@
+import os
+
+# One thread everywhere, so that results are equal bit for bit between processes.
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+for name in [name for name in os.environ if name.startswith("LORAWORKS_")]:
+    del os.environ[name]
+
+import json  # noqa: E402
+import logging  # noqa: E402
+import sys  # noqa: E402
+from types import SimpleNamespace  # noqa: E402
+
+import pytest  # noqa: E402
+
+from app.cli.main import main  # noqa: E402
+from tests import tiny  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    os.environ["LORAWORKS_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "chat.jsonl", tiny.conversations(44))
+
+
+@pytest.fixture(scope="session")
+def settings(llama, dataset):
+    """A short fp32 run with its split pinned."""
+    return {
+        "base_model": llama,
+        "dataset_path": dataset,
+        "device": "cpu",
+        "mixed_precision": "no",
+        "rank": 4,
+        "batch_size": 8,
+        "max_steps": 8,
+        "learning_rate": 0.01,
+        "micro_batch_tokens": 128,
+    }
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Run the `loraworks` command in this process."""
+    logger = logging.getLogger("loraworks")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["loraworks", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=ended.value.code, out=out, err=err, lines=lambda: [json.loads(x) for x in out.splitlines()])
+
+    return run

@@ -1,0 +1,177 @@
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+import loraworks
+from loraworks.data.prepare import Example
+from loraworks.fast import attention, loss
+from loraworks.fast.check import choose_path
+from loraworks.fast.path import FastPath, PlainPath
+from loraworks.models.base import set_checkpointing
+from loraworks.models.dropout import CurrentPass, seed_dropout
+from tests import tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """So that short examples cross block and chunk borders, and both keep and redo their softmax."""
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 16)
+    monkeypatch.setattr(attention, "_KEPT_KEYS", 20)
+    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 1)
+
+
+def adapted(kind, lora=None, **changes):
+    model = get_peft_model(tiny.model(kind, **changes), LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", **lora or {}))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name or "norm" in name:
+            parameter.data += torch.randn_like(parameter) * 0.1
+    return model.eval()
+
+
+def example(number, ids, untrained=3):
+    ids = np.array(ids)
+    return Example(number, ids, np.where(np.arange(len(ids)) >= untrained, ids, -100))
+
+
+def examples(lengths=(41, 9, 23), seed=0):
+    rng = np.random.default_rng(seed)
+    return [example(n, rng.integers(3, tiny.VOCABULARY, length)) for n, length in enumerate(lengths)]
+
+
+def with_gradients(model, total):
+    return total.item(), torch.autograd.grad(total, [p for p in model.parameters() if p.requires_grad])
+
+
+def stock(model, batch):
+    """Each example alone, through transformers' own loss."""
+    total = 0
+    for _, ids, labels in batch:
+        ids, labels = (torch.tensor(array, device=model.device)[None] for array in (ids, labels))
+        total = total + model(input_ids=ids, labels=labels).loss * (labels[0, 1:] != -100).sum()
+    return with_gradients(model, total)
+
+
+def fast(model, batch):
+    path = FastPath(model, CurrentPass(0))
+    path.activate()
+    return with_gradients(model, path.summed_loss(batch, step=1))
+
+
+def worst_gap(one, other):
+    gaps = [float((a - b).norm() / b.norm()) for a, b in zip(one[1], other[1], strict=True)]
+    return max(abs(one[0] / other[0] - 1), *gaps)
+
+
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+def test_loss_and_every_gradient_equal_stock_peft(kind):
+    model = adapted(kind)
+    reference = stock(copy.deepcopy(model), examples())
+    assert worst_gap(fast(model, examples()), reference) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "without"),
+    [
+        *((kind, {"sliding_window": 999}) for kind in ("mistral", "qwen2", "gemma2", "phi3")),
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("cohere", {"logit_scale": 1.0}),
+        ("granite", {"logits_scaling": 1.0}),
+    ],
+)
+def test_the_inputs_reach_the_window_and_the_caps(kind, without):
+    assert worst_gap(fast(adapted(kind, **without), examples()), stock(adapted(kind), examples())) > 0.01
+
+
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_check_lets_these_models_take_the_fast_path(kind, dtype):
+    model, current = adapted(kind, initializer_range=0.05), CurrentPass(0)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+    before = copy.deepcopy(model.state_dict())
+    path, choice = choose_path(PlainPath(model, current, dtype), current, examples(), dtype)
+    assert isinstance(path, FastPath), choice.reason
+    assert tiny.same_tensors(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_shared_prefixes_leave_gradients_exact(seed):
+    rng = random.Random(seed)
+    stems = [rng.choices(range(3, 300), k=rng.randint(5, 30)) for _ in range(rng.randint(1, 3))]
+    batch = [example(0, stems[0]), example(1, stems[0])]  # whole, then partial or absent
+    for number in range(2, 7):
+        stem = rng.choice(stems)
+        batch.append(example(number, stem[: rng.randint(0, len(stem))] + rng.choices(range(3, 300), k=rng.randint(4, 20))))
+    model = adapted(["llama", "gemma2", "gpt2"][seed % 3])
+    reference = stock(copy.deepcopy(model), batch)
+    assert worst_gap(fast(model, batch), reference) < 1e-4
+    assert FastPath(model, CurrentPass(0)).cost(batch) < sum(len(e.ids) for e in batch)
+
+
+def test_packed_examples_do_not_see_each_other():
+    model, (first, second, third) = adapted("llama"), examples()
+    silent = [e._replace(labels=np.full_like(e.ids, -100)) for e in (first, third)]
+    assert fast(model, [silent[0], second])[0] == pytest.approx(fast(model, [silent[1], second])[0], rel=1e-6)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_trained_token_rows_get_stock_gradients(tied):
+    rows = [int(examples()[0].ids[5])]
+    model = adapted("llama", {"trainable_token_indices": rows if tied else {"embed_tokens": rows, "lm_head": rows}}, tie_word_embeddings=tied)
+    reference = stock(model, examples())
+    assert worst_gap(fast(model, examples()), reference) < 1e-4
+
+
+def test_dropout_masks_are_the_same_on_both_paths_and_when_recomputed():
+    model, current = adapted("llama", {"lora_dropout": 0.3}), CurrentPass(7)
+    seed_dropout(model, 0.3, current)
+    plain, packed = PlainPath(model, current, torch.float32), FastPath(model, current)
+    reference = with_gradients(model, plain.summed_loss(examples(), step=1))
+    packed.activate()
+    set_checkpointing(model.get_base_model(), True)
+    assert worst_gap(with_gradients(model, packed.summed_loss(examples()[::-1], step=1)), reference) < 1e-4
+    assert worst_gap(with_gradients(model, packed.summed_loss(examples(), step=2)), reference) > 0.01
+
+
+def test_a_model_whose_logits_differ_falls_back():
+    model, current = adapted("llama"), CurrentPass(0)
+    model.get_output_embeddings().register_forward_hook(lambda module, inputs, logits: logits * 1.02)
+    reference = stock(model, examples())
+    path, choice = choose_path(PlainPath(model, current, torch.float32), current, examples(), torch.float32)
+    assert not choice.used
+    assert "differs from the plain one" in choice.reason
+    assert worst_gap(with_gradients(model, path.summed_loss(examples(), step=1)), reference) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "words"),
+    [
+        ("lfm2", {"num_key_value_heads": 2, "intermediate_size": 48, "layer_types": ["conv", "full_attention"]}, "carries state"),
+        ("bloom", {}, "fast path"),
+    ],
+)
+def test_a_model_that_cannot_be_packed_trains_plainly_and_says_so(settings, tmp_path, kind, changes, words):
+    job = settings | {"base_model": tiny.save_model(tmp_path / "model", kind, **changes), "max_steps": 2}
+    report = loraworks.train(job, tmp_path / "auto")
+    loraworks.train(job | {"fast_path": False}, tmp_path / "plain")
+    assert not report["fast_path"]["used"]
+    assert words in report["fast_path"]["reason"]
+    assert "falls back to the plain path" in (tmp_path / "auto/train.log").read_text()
+    assert tiny.losses(tmp_path / "auto") == tiny.losses(tmp_path / "plain")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
+def test_cuda_follows_the_cpu_curve(settings, tmp_path, precision):
+    loraworks.train(settings, tmp_path / "cpu")
+    on_gpu = {"device": "cuda", "mixed_precision": precision, "use_tf32": False, "micro_batch_tokens": "auto"}
+    assert loraworks.train(settings | on_gpu, tmp_path / "cuda")["fast_path"]["used"]
+    assert tiny.losses(tmp_path / "cuda") == pytest.approx(tiny.losses(tmp_path / "cpu"), rel=1e-3 if precision == "no" else 0.1)
