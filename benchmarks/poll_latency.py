@@ -1,6 +1,6 @@
 """How long a progress poll takes while a real job trains on the same cores, and how long a cancel takes.
 
-    python benchmarks/poll_latency.py
+python benchmarks/poll_latency.py
 """
 
 import argparse

@@ -26,7 +26,9 @@ def write_file(source: Path, target: Path, size: float) -> None:
     with target.open("w") as file:
         for number, row in zip(count(1_000_000), cycle(rows)):
             turns = {"user": f"{number}. {row['question']}", "assistant": row["answer"]}
-            size -= file.write(json.dumps({"messages": [{"role": r, "content": c} for r, c in turns.items()]}) + "\n")
+            size -= file.write(
+                json.dumps({"messages": [{"role": r, "content": c} for r, c in turns.items()]}) + "\n"
+            )
             if size <= 0:
                 return
 
@@ -78,7 +80,11 @@ def main() -> None:
         tenth, whole = Path(scratch, "tenth.jsonl"), Path(scratch, "whole.jsonl")
         write_file(arguments.gsm8k, tenth, arguments.bytes / 10)
         write_file(arguments.gsm8k, whole, arguments.bytes)
-        runs = [("bare tokenizer, a tenth", bare, tenth), ("a tenth", prepared, tenth), ("whole", prepared, whole)]
+        runs = [
+            ("bare tokenizer, a tenth", bare, tenth),
+            ("a tenth", prepared, tenth),
+            ("whole", prepared, whole),
+        ]
         for name, work, path in [*runs, ("whole, again", prepared, whole)]:
             run = alone(work, path, arguments.model)
             line = f"{name}: {run['seconds']:.1f} s, {run['tokens'] / run['seconds']:,.0f} tokens a second"

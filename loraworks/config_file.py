@@ -62,7 +62,7 @@ def _yaml(text: str | bytes, place: str) -> Any:
                     raise SpecError(f"{place} line {key.start_mark.line + 1}: {key.value} is set twice.")
             return super().construct_mapping(node, deep)
 
-    Loader.add_constructor("tag:yaml.org,2002:timestamp", Loader.construct_yaml_str)
+    Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
     try:
         return yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:

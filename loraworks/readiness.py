@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -98,8 +98,8 @@ class Setup:
             *(len(self.data.train), len(self.data.held_out), self.order.total_steps, self.order.per_step),
             *(device_name(self.device), str(self.dtype).removeprefix("torch.")),
         )
-        with process_settings(self.spec, self.device):
-            self.meter = meter = meter_for(self.device, self.spec.memory_limit)
+        with process_settings(self.spec, self.device), closing(meter_for(self.device, self.spec)) as meter:
+            self.meter = meter
             self._tracker.update(phase="loading")
             weights, before = self._weight_bytes(), meter.used()
             fits = before + weights <= meter.budget
@@ -108,20 +108,20 @@ class Setup:
             yield loaded
 
     def _load(self, meter: Meter) -> "Loaded":
-        with meter.capped():
-            base = load_base(self.spec.base_model, self.data.vocabulary.config, self.device, self.dtype)
-            task = CausalLanguageModelling(self.spec, self.data, base, self.dtype)
+        spec, data = self.spec, self.data
+        base = meter.capped(
+            lambda: load_base(spec.base_model, data.vocabulary.config, self.device, self.dtype)
+        )
+        task = meter.capped(lambda: CausalLanguageModelling(spec, data, base, self.dtype))
         self.trainable_parameters, self.total_parameters = task.model.get_nb_trainable_parameters()
+        meter.release()
         self._tracker.update(phase="checking")
 
-        def check() -> Choice:
-            with meter.capped():
-                return task.choose_path()
-
-        if not (choice := unless_out_of_memory(check)):
+        if not (choice := unless_out_of_memory(lambda: meter.capped(task.choose_path))):
+            meter.economise()
             meter.release()
             task.set_checkpointing(True)
-            choice = check()
+            choice = meter.capped(task.choose_path)
         meter.release()
         self.notes += task.notes
         for note in task.notes:

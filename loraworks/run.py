@@ -21,6 +21,7 @@ from loraworks.errors import ConflictError, DoesNotFitError, LoraworksError, wri
 from loraworks.export.adapter import export_adapter
 from loraworks.export.samples import sample_answers
 from loraworks.memory.exhaustion import unless_out_of_memory
+from loraworks.memory.kernel_thread import on_kernel_thread
 from loraworks.memory.shortfall import Shortfall
 from loraworks.memory.tuner import Plan
 from loraworks.readiness import Loaded, Setup
@@ -107,9 +108,10 @@ def _run(spec: Spec, output: Path, tracker: Tracker, uploads: Uploads, memory_ki
             setup.spec, loaded.task, stepper, setup.order, held_out, loaded.meter, tracker, output, identity
         ).run(start)
         stepper.optimizer.state.clear()
+        loaded.meter.release()
 
         tracker.update(phase="exporting", eta_seconds=None)
-        result = _export(loaded, totals, output)
+        result = on_kernel_thread(lambda: _export(loaded, totals, output))
         tracker.update((), eval_loss=result["eval_loss_after"])
         report = {
             "format_version": REPORT_FORMAT,
@@ -157,7 +159,6 @@ def _export(loaded: Loaded, totals: Totals, output: Path) -> dict[str, Any]:
         }
 
     model = loaded.task.plain_model()
-    loaded.meter.release()
     result["samples"] = sample_answers(model, setup.spec, setup.data)
     return result | {"export_check": export_adapter(model, setup.spec, setup.data, result, output)}
 

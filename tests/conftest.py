@@ -60,6 +60,8 @@ def command(capsys, monkeypatch):
         with pytest.raises(SystemExit) as ended:
             main()
         out, err = capsys.readouterr()
-        return SimpleNamespace(status=ended.value.code, out=out, err=err, lines=lambda: [json.loads(x) for x in out.splitlines()])
+        return SimpleNamespace(
+            status=ended.value.code, out=out, err=err, lines=lambda: [json.loads(x) for x in out.splitlines()]
+        )
 
     return run

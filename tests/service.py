@@ -39,7 +39,9 @@ class Service:
     def start(self):
         log = self.home / "serve.log"
         with log.open("w") as file:
-            self.process = subprocess.Popen([LORAWORKS, "serve", "--port", "0", *self._flags], env=self._environment, stderr=file)
+            self.process = subprocess.Popen(
+                [LORAWORKS, "serve", "--port", "0", *self._flags], env=self._environment, stderr=file
+            )
         self.url = eventually(lambda: re.search(r"is at (\S+) ", log.read_text()), 30)[1]
         self.http = httpx.Client(base_url=f"{self.url}/api/v1", timeout=120, trust_env=False)
 
@@ -74,7 +76,12 @@ class Service:
         def reached():
             now = self.progress(project)
             assert now["status"] == status or now["status"] not in ("failed", "completed"), now
-            return status in (None, now["status"]) and now["current_step"] >= step and now["attempt"] >= attempt and now
+            return (
+                status in (None, now["status"])
+                and now["current_step"] >= step
+                and now["attempt"] >= attempt
+                and now
+            )
 
         return eventually(reached)
 

@@ -49,7 +49,12 @@ def test_yaml_is_taken_as_meant(tmp_path):
         "base_model: gpt2\ndataset_path: data.jsonl\nname: 2026-01-02\nmixed_precision: no\n"
         "learning_rate: 2e-4\nmemory_limit: 1.5GiB\ncolumns: {prompt: q}\n"
     )
-    overrides = ["columns.completion=2", "target_modules=[a, b]", "user_marker=### Human:", "assistant_marker=Bot:"]
+    overrides = [
+        "columns.completion=2",
+        "target_modules=[a, b]",
+        "user_marker=### Human:",
+        "assistant_marker=Bot:",
+    ]
     spec = Spec.parse(with_overrides(read_config(config), overrides))
     assert (spec.mixed_precision, spec.learning_rate, spec.memory_limit) == ("no", 0.0002, 1_610_612_736)
     assert (spec.name, spec.dataset_path) == ("2026-01-02", str(tmp_path / "data.jsonl"))
@@ -58,7 +63,10 @@ def test_yaml_is_taken_as_meant(tmp_path):
     assert Spec.parse(spec.model_dump(mode="json")) == spec
 
 
-@pytest.mark.parametrize(("text", "words"), [("rank: 1\nrank: 2\n", "line 2: rank is set twice"), ("a: b\n\tc", "line 2"), ("- a", "name: value")])
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("rank: 1\nrank: 2\n", "line 2: rank is set twice"), ("a: b\n\tc", "line 2"), ("- a", "name: value")],
+)
 def test_a_bad_config_file_names_its_line(tmp_path, text, words):
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(SpecError, match=words):
@@ -92,7 +100,16 @@ def test_a_relative_path_is_found_in_any_root(tmp_path):
 
 
 def test_the_public_surface_is_deliberate():
-    assert loraworks.__all__ == ["DataError", "DoesNotFitError", "LoraworksError", "ModelError", "Spec", "SpecError", "plan", "train"]
+    assert loraworks.__all__ == [
+        "DataError",
+        "DoesNotFitError",
+        "LoraworksError",
+        "ModelError",
+        "Spec",
+        "SpecError",
+        "plan",
+        "train",
+    ]
 
 
 def test_training_needs_none_of_the_service_or_the_file_libraries(settings, tmp_path):

@@ -11,7 +11,18 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from tests.templates import CHATML
 
 WORDS = "the ferry leaves at nine yes no pier ticket dog tea bun storm deck rope bell north slow".split()
-SPECIAL = ["<pad>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|head|>", "<|/head|>", "<|eot|>", "<turn>", "</turn>"]
+SPECIAL = [
+    "<pad>",
+    "<s>",
+    "</s>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|head|>",
+    "<|/head|>",
+    "<|eot|>",
+    "<turn>",
+    "</turn>",
+]
 VOCABULARY = 384
 
 _ROTARY = {"num_key_value_heads": 2, "intermediate_size": 48}
@@ -22,7 +33,14 @@ ARCHITECTURES = {
     "qwen2": _ROTARY | _MIXED | {"use_sliding_window": True},
     "qwen3": _ROTARY | {"head_dim": 16},
     "mistral": _ROTARY | _WINDOW,
-    "gemma2": _ROTARY | _MIXED | {"head_dim": 8, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    "gemma2": _ROTARY
+    | _MIXED
+    | {
+        "head_dim": 8,
+        "query_pre_attn_scalar": 4,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 2.0,
+    },
     "phi3": _ROTARY | _WINDOW,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"intermediate_size": 48},
@@ -39,20 +57,36 @@ def tokenizer(template=CHATML, eos="<|im_end|>"):
     """Byte-level, adding a start token. It merges newlines, so an answer's can join its header's."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(" ", "merged_with_next"), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+        [
+            pre_tokenizers.Split(" ", "merged_with_next"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
     )
     backend.decoder = decoders.ByteLevel()
     corpus = [f" {word}" for word in WORDS] * 9 + ["\n\n", "user", "assistant", "system"] * 20
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    backend.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False))
+    backend.train_from_iterator(
+        corpus,
+        trainers.BpeTrainer(
+            vocab_size=VOCABULARY, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+        ),
+    )
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token=eos, pad_token="<pad>", chat_template=template)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token=eos, pad_token="<pad>", chat_template=template
+    )
 
 
 def config(kind="llama", **changes):
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     # Large weights give scores and logits that reach the soft-caps.
-    rest = {"max_position_embeddings": 4096, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    rest = {
+        "max_position_embeddings": 4096,
+        "initializer_range": 0.2,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
     return AutoConfig.for_model(kind, **(sizes | rest | ARCHITECTURES.get(kind, {}) | changes))
 
 
@@ -102,7 +136,9 @@ def reference_batch(tokenizer, rows):
     sequences = []
     for row in rows:
         ids = tokenizer.apply_chat_template(row["messages"])["input_ids"]
-        start = len(tokenizer.apply_chat_template(row["messages"][:-1], add_generation_prompt=True)["input_ids"])
+        start = len(
+            tokenizer.apply_chat_template(row["messages"][:-1], add_generation_prompt=True)["input_ids"]
+        )
         sequences.append((ids, [-100] * start + ids[start:-1] + [-100]))
     width = max(len(ids) for ids, _ in sequences)
     return {

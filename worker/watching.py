@@ -1,4 +1,4 @@
-"""One attempt at a job: start its trainer, pass news and orders between it and the database, record its end."""
+"""One attempt at a job: start its trainer, pass news and orders to and fro, and record its end."""
 
 import logging
 import signal
@@ -50,7 +50,7 @@ class _Watch:
         self._settings, self._database, self._job, self._stopping = settings, database, job, stopping
         self._attempt = jobs.Attempt(job.id, job.attempt)
         self._folder = project_folder(settings.home, job.project_id) / f"{job.id}-{job.attempt}"
-        self._progress: dict[str, Any] = job.progress | {"phase": "starting"}
+        self._progress: dict[str, Any] = job.progress
         self._stored: dict[str, Any] | None = None
         self._beaten_at = self._looked_at = 0.0
         self._order: str | None = None
@@ -62,7 +62,7 @@ class _Watch:
         spec = confine(Spec.parse(self._job.spec), settings.data_roots)
         with self._database.read() as session:
             uploads = uploads_of(session, settings.home, spec)
-        request = {"kind": "train", "spec": spec.model_dump(mode="json"), "uploads": uploads}
+        request: dict[str, Any] = {"kind": "train", "spec": spec.model_dump(mode="json"), "uploads": uploads}
         request |= {"output": str(self._folder), "memory_kills": self._job.memory_kills}
         with writing_to(self._folder):
             if not self._take_folder():

@@ -39,7 +39,8 @@ def inspect_data(path: str, model: str | None, overrides: list[str], jsonl: bool
 
 
 def _without_model(spec: DataSpec, jsonl: bool, as_json: bool) -> None:
-    reader, first = record_readers(spec, {})[0], []
+    reader = record_readers(spec, {})[0]
+    first: list[Record] = []
     for record in reader:
         if len(first) < _SHOWN_RECORDS:
             first.append(record)

@@ -119,7 +119,7 @@ def progress(session: Session, project: Project) -> dict[str, Any]:
     if job.state != "running":
         return result | {"phase": None, "eta_seconds": None}
     stopping = {"pause": "pausing", "cancel": "cancelling"}.get(job.stop_request or "")
-    return result | {"phase": stopping or result.get("phase", "starting")}
+    return result | {"phase": stopping or result["phase"]}
 
 
 def shown(context: Context, session: Session, project: Project) -> dict[str, Any]:

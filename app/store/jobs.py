@@ -117,7 +117,7 @@ def any_queued(session: Session) -> bool:
 
 def claim(session: Session, lease_seconds: float) -> Job | None:
     oldest = select(Job.id).where(Job.state == "queued").order_by(Job.queued_at, Job.id).limit(1)
-    return _update(
+    job = _update(
         session,
         Job.id == oldest.scalar_subquery(),
         Job.state == "queued",
@@ -126,6 +126,9 @@ def claim(session: Session, lease_seconds: float) -> Job | None:
         lease_expires_at=now() + lease_seconds,
         started_at=func.coalesce(Job.started_at, now()),
     )
+    if job:
+        job.progress = job.progress | {"phase": "starting"}
+    return job
 
 
 def beat(session: Session, attempt: Attempt, lease_seconds: float, **values: Any) -> bool:

@@ -1,6 +1,7 @@
 """Which reader a file needs, and the files inside archives and folders."""
 
 import gzip
+import os
 import re
 import tempfile
 import zipfile
@@ -46,18 +47,20 @@ class _Unpacking:
     """One allowance for everything that comes out of a file, however it is nested."""
 
     name: str
-    packed: int
+    stream: IO[bytes]
+    packed: int = 0
     unpacked: int = 0
     files: int = 0
 
     def add(self, size: int) -> None:
         self.unpacked += size
-        check_unpacked(self.name, self.unpacked, self.packed)
+        # A gzip file declares no size, so it is judged by how much of it has been read so far.
+        check_unpacked(self.name, self.unpacked, max(self.packed, self.stream.tell()))
 
 
 def read_file(path: Path, name: str, reading: Reading) -> Iterator[Row]:
     with damage_reported(name), path.open("rb") as stream:
-        yield from _read(File(name, stream), reading, _Unpacking(name, path.stat().st_size), depth=0)
+        yield from _read(File(name, stream), reading, _Unpacking(name, stream), depth=0)
 
 
 @contextmanager
@@ -79,7 +82,8 @@ def choose_files(container: str, names: Sequence[str], tally: Tally) -> list[str
         raise DataError(
             f"{container} holds more than the limit of {limits.FILES:,} files. Join them into fewer."
         )
-    chosen, passed = [], []
+    chosen: list[str] = []
+    passed: list[str] = []
     for name in sorted(names):
         path = PurePosixPath(name)
         if not any(part.startswith((".", "__MACOSX", "~$")) for part in path.parts):
@@ -141,6 +145,7 @@ def _read_text_format(file: File, reading: Reading) -> Iterator[Row]:
 
 
 def _read_zip(file: File, reading: Reading, unpacking: _Unpacking, depth: int) -> Iterator[Row]:
+    unpacking.packed = os.fstat(unpacking.stream.fileno()).st_size
     archive = zipfile.ZipFile(file.stream)
     members = {info.filename.replace("\\", "/"): info for info in archive.infolist() if not info.is_dir()}
     # zipfile gives no more of a member than its declared size, so these sizes can be trusted.

@@ -33,7 +33,7 @@ def as_text(value: Any, what: str) -> str:
         return json.dumps(value)
     if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
         return str(value)
-    kind = {dict: "an object", list: "a list"}.get(type(value), "binary data")
+    kind = {"dict": "an object", "list": "a list"}.get(type(value).__name__, "binary data")
     raise RowError(f"{what} is {kind}, where text is expected. Write it as a string.")
 
 

@@ -74,7 +74,7 @@ class Renderer:
         else:
             # The prompt is not how the finished turn begins. Two different answers show where one starts.
             others = [render(source, [*context, {"role": "assistant", "content": c}], tools) for c in "12"]
-            start = len(commonprefix([text, *others]))
+            start = len(commonprefix([text, *others]))  # noqa: RUF071 (characters are meant)
         trailer = self.template.trailer
         end = len(text) - len(trailer) if text.endswith(trailer) else len(text.rstrip())
         _check_written(messages[-1], text[start:end], len(messages))

@@ -1,7 +1,7 @@
 """Which columns play which part, from their names and the `columns` setting."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -79,7 +79,7 @@ def given_columns(columns: Columns | None) -> dict[str, str | int]:
     return columns.model_dump(exclude_none=True) if columns else {}
 
 
-def readings(names: Sequence[str], given: dict[str, str | int]) -> list[Shape]:
+def readings(names: Sequence[str], given: Mapping[str, str | int]) -> list[Shape]:
     """Every plausible way to read a row with these columns. Parts that are given are not guessed."""
     claimed = {part: column for part, wanted in given.items() if (column := find_column(wanted, names))}
     free = [(name, normalised(name)) for name in names if name not in claimed.values()]
@@ -117,7 +117,7 @@ def readings(names: Sequence[str], given: dict[str, str | int]) -> list[Shape]:
     ]
 
 
-def why_unclear(names: Sequence[str], given: dict[str, str | int], options: Sequence[Shape]) -> str:
+def why_unclear(names: Sequence[str], given: Mapping[str, str | int], options: Sequence[Shape]) -> str:
     """What to tell someone whose columns have no reading, or several."""
     shown = [f'"{name.strip()[:60]}"' for name in names[:30]]
     listed = f"the columns are {', '.join(shown)}" if shown else "there are no columns"

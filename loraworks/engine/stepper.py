@@ -92,16 +92,19 @@ class Stepper:
     ) -> float:
         task, total = self._task, torch.zeros((), device=self._meter.device)
         self.optimizer.zero_grad()
-        for self._piece in split(task, examples, self.plan.micro_batch_tokens):
+        for piece in split(task, examples, self.plan.micro_batch_tokens):
+            self._piece = piece
             between()
-            with self._meter.capped():
-                sums = task.losses(self._piece, step)
-                loss = torch.stack([task.weights[n] * sums[n] / max(1, counts[n]) for n in sums]).sum()
-                self._meter.sample()
-                if step is not None:
-                    self.scaler.scale(loss).backward()
-                total += loss.detach()
+            total += self._meter.capped(partial(self._pass, piece, counts, step))
         return float(total)
+
+    def _pass(self, piece: list[Any], counts: dict[str, int], step: int | None) -> torch.Tensor:
+        sums = self._task.losses(piece, step)
+        loss = torch.stack([self._task.weights[n] * sums[n] / max(1, counts[n]) for n in sums]).sum()
+        self._meter.sample()
+        if step is not None:
+            self.scaler.scale(loss).backward()
+        return loss.detach()
 
     def _fitted(self, work: Callable[[], float]) -> float:
         """Redo `work` in smaller pieces until it fits. The examples, and so the result, stay the same."""
@@ -126,6 +129,8 @@ class Stepper:
                 plan, gradient_checkpointing=True, reason=f"{ran_out} gradient checkpointing is now on."
             )
             task.set_checkpointing(True)
+        elif self._meter.economise():
+            self.plan = replace(plan, reason=f"{ran_out} freed memory now goes back to the system at once.")
         else:
             needed = self._meter.used() + task.rough_bytes(tokens, plan.gradient_checkpointing)
             why, fixes = f"for one example of {tokens} tokens", ["lower max_seq_length"]

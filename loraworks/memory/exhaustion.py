@@ -5,6 +5,13 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+# oneDNN, when it cannot map a kernel's code or its scratch space.
+KERNEL_FAILURES = (
+    "could not create a primitive",
+    "could not execute a primitive",
+    "could not construct a memory",
+    "mkldnn_matmul failed",
+)
 _SIGNS = (
     "out of memory",
     "can't allocate memory",
@@ -13,10 +20,7 @@ _SIGNS = (
     "bad_alloc",
     "alloc_failed",
     "can't start new thread",
-    # oneDNN, when it cannot map a kernel's code or its scratch space.
-    "could not create a primitive",
-    "could not execute a primitive",
-    "could not construct a memory",
+    *KERNEL_FAILURES,
 )
 
 

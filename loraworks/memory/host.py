@@ -1,7 +1,5 @@
-"""What the operating system says of this process's memory, and glibc's allocator."""
+"""What the operating system says of this process's memory."""
 
-import ctypes
-import platform
 import resource
 import sys
 from contextlib import suppress
@@ -12,7 +10,6 @@ import psutil
 # For cgroup v2 and v1: where it is mounted, its limit, its use, and the statistic that counts as free.
 _CGROUP_V2 = "", "memory.max", "memory.current", "inactive_file"
 _CGROUP_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def _numbers(path: Path) -> dict[str, int]:
@@ -62,19 +59,3 @@ def kernel_kills() -> int | None:
     with suppress(OSError, KeyError):
         return _numbers(Path("/proc/vmstat"))["oom_kill"]
     return None
-
-
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
-def keep_freed_memory(keep: bool) -> None:
-    """By default glibc maps and unmaps each large tensor, and page faults take a third of a step."""
-    if libc := _glibc():
-        libc.mallopt(_M_MMAP_MAX, 0 if keep else 65_536)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else 128 * 1024)
-
-
-def return_freed_memory() -> None:
-    if libc := _glibc():
-        libc.malloc_trim(0)

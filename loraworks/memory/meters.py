@@ -1,15 +1,22 @@
 """One device's memory: how much there is, how much is used, and a real cap on it."""
 
 import gc
+import os
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
 from loraworks.memory import host
+from loraworks.memory.allocator import Allocator
+from loraworks.memory.kernel_thread import drop_failed_backward, on_kernel_thread
 from loraworks.sizes import MIB, format_size
+from loraworks.spec import Spec
+
+T = TypeVar("T")
 
 
 class Meter:
@@ -52,15 +59,31 @@ class Meter:
         return self._highest
 
     def release(self) -> None:
+        """Give back what is no longer used."""
         gc.collect()
+
+    def economise(self) -> bool:
+        """The last resort: trade speed for memory in the allocator. False if there is nothing to trade."""
+        return False
+
+    def close(self) -> None:
+        """Undo what was set for the whole process."""
 
     def clock(self) -> float:
         """Seconds, for timing work that the device has finished."""
         raise NotImplementedError
 
+    def capped(self, work: Callable[[], T]) -> T:
+        """In `work`, going past the budget raises. Only model work is run so, since it can be redone."""
+
+        def under_cap() -> T:
+            with self._cap():
+                return work()
+
+        return on_kernel_thread(under_cap)
+
     @contextmanager
-    def capped(self) -> Iterator[None]:
-        """Inside, going past the budget raises. Only model work runs there, since it can be redone."""
+    def _cap(self) -> Iterator[None]:
         yield
 
 
@@ -68,18 +91,32 @@ class CpuMeter(Meter):
     """Memory is resident memory. The kernel kills instead of raising, so RLIMIT_DATA is the cap."""
 
     # Library code that is paged in later is resident, but is not counted by RLIMIT_DATA.
-    _CODE_TO_COME = 48 * MIB
+    _CODE_TO_COME = 32 * MIB
+    # Below a limit set from outside, as by `ulimit -d`, so that there is room to recover in.
+    _ROOM_TO_RECOVER = 192 * MIB
 
-    def __init__(self, device: torch.device, limit: int | None) -> None:
+    def __init__(self, device: torch.device, spec: Spec) -> None:
+        self._allocator = Allocator()
+        if spec.fast_path:
+            self._allocator.keep_freed_memory(True)
+            # oneDNN keeps a kernel for each matrix shape, and every pass has new shapes. At the default
+            # of 1,024 they add over half a gigabyte. These are read at the first half-precision matmul.
+            for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+                os.environ.setdefault(name, "160")
         torch.ones(512, 512) @ torch.ones(512, 512)  # starts the threads, whose stacks count
-        resident, mapped = host.resident(), host.mapped_data()
-        self._gap = None if mapped is None else mapped - resident - self._CODE_TO_COME
-        available = resident + host.free_memory()
-        outer = resource.getrlimit(resource.RLIMIT_DATA)[0]
-        if self._gap is not None and outer != resource.RLIM_INFINITY:
-            available = min(available, outer - self._gap - self._CODE_TO_COME)
-        super().__init__(device, available, limit)
+        self._outer = resource.getrlimit(resource.RLIMIT_DATA)
+        self._ceiling = 2**62 if self._outer[0] == resource.RLIM_INFINITY else self._outer[0]
+        self._gap = self._measure_gap()
+        below_ceiling = self._ceiling - (self._gap or 0) - self._ROOM_TO_RECOVER
+        super().__init__(
+            device, max(1, min(host.resident() + host.free_memory(), below_ceiling)), spec.memory_limit
+        )
         self._peak_at_mark = host.peak_resident()
+
+    def _measure_gap(self) -> int | None:
+        """How much more RLIMIT_DATA counts than is resident."""
+        mapped = host.mapped_data()
+        return None if mapped is None else mapped - host.resident() - self._CODE_TO_COME
 
     def used(self) -> int:
         return host.resident()
@@ -94,8 +131,27 @@ class CpuMeter(Meter):
         return peak if peak > self._peak_at_mark else 0
 
     def release(self) -> None:
+        on_kernel_thread(self._release)
+
+    def _release(self) -> None:
+        drop_failed_backward()
         super().release()
-        host.return_freed_memory()
+        self._allocator.unplug()
+        self._allocator.trim()
+        self._gap = self._measure_gap()
+        if self._gap is not None and self.budget + self._gap <= self._ceiling:  # else the holes are needed
+            self._allocator.plug_holes()
+            self._gap = self._measure_gap()
+
+    def economise(self) -> bool:
+        # A heap that is kept fragments. Tensors that are mapped one by one do not.
+        was_keeping = self._allocator.keeping
+        self._allocator.keep_freed_memory(False)
+        return was_keeping
+
+    def close(self) -> None:
+        self._allocator.keep_freed_memory(False)
+        self._allocator.unplug()
 
     def clock(self) -> float:
         # Less the kernel's time: a larger probe faults in new pages, which training does only once.
@@ -104,22 +160,22 @@ class CpuMeter(Meter):
         )
 
     @contextmanager
-    def capped(self) -> Iterator[None]:
-        outer = resource.getrlimit(resource.RLIMIT_DATA)
+    def _cap(self) -> Iterator[None]:
         if self._gap is not None:
-            resource.setrlimit(resource.RLIMIT_DATA, (max(1, self.budget + self._gap), outer[1]))
+            cap = min(max(1, self.budget + self._gap), self._ceiling)
+            resource.setrlimit(resource.RLIMIT_DATA, (cap, self._outer[1]))
         try:
             yield
         finally:
-            resource.setrlimit(resource.RLIMIT_DATA, outer)
+            resource.setrlimit(resource.RLIMIT_DATA, self._outer)
 
 
 class CudaMeter(Meter):
     """Memory is what torch's allocator has reserved."""
 
-    def __init__(self, device: torch.device, limit: int | None) -> None:
+    def __init__(self, device: torch.device, spec: Spec) -> None:
         free, self._total = torch.cuda.mem_get_info(device)
-        super().__init__(device, free + torch.cuda.memory_reserved(device), limit)
+        super().__init__(device, free + torch.cuda.memory_reserved(device), spec.memory_limit)
 
     def used(self) -> int:
         return torch.cuda.memory_reserved(self.device)
@@ -140,7 +196,7 @@ class CudaMeter(Meter):
         return time.perf_counter()
 
     @contextmanager
-    def capped(self) -> Iterator[None]:
+    def _cap(self) -> Iterator[None]:
         torch.cuda.set_per_process_memory_fraction(min(1.0, self.budget / self._total), self.device)
         try:
             yield
@@ -151,9 +207,9 @@ class CudaMeter(Meter):
 class MpsMeter(Meter):
     """Memory is what the Metal driver has allocated for this process."""
 
-    def __init__(self, device: torch.device, limit: int | None) -> None:
+    def __init__(self, device: torch.device, spec: Spec) -> None:
         self._recommended = torch.mps.recommended_max_memory()
-        super().__init__(device, min(self._recommended, host.free_memory()), limit)
+        super().__init__(device, min(self._recommended, host.free_memory()), spec.memory_limit)
 
     def used(self) -> int:
         return torch.mps.driver_allocated_memory()
@@ -167,7 +223,7 @@ class MpsMeter(Meter):
         return time.perf_counter()
 
     @contextmanager
-    def capped(self) -> Iterator[None]:
+    def _cap(self) -> Iterator[None]:
         torch.mps.set_per_process_memory_fraction(self.budget / self._recommended)
         try:
             yield
@@ -175,5 +231,5 @@ class MpsMeter(Meter):
             torch.mps.set_per_process_memory_fraction(1.0)
 
 
-def meter_for(device: torch.device, limit: int | None) -> Meter:
-    return {"cpu": CpuMeter, "cuda": CudaMeter, "mps": MpsMeter}[device.type](device, limit)
+def meter_for(device: torch.device, spec: Spec) -> Meter:
+    return {"cpu": CpuMeter, "cuda": CudaMeter, "mps": MpsMeter}[device.type](device, spec)

@@ -54,12 +54,13 @@ class Tuner:
     def plan(self, memory_kills: int = 0) -> Plan:
         """After a kill for memory, examples go through one at a time; after two, with checkpointing."""
         setting = self._spec.use_gradient_checkpointing
-        modes = [setting] if setting != "auto" else [False, True] if memory_kills < 2 else [True]
-        for checkpointing in modes:
-            if first := self._probe(self._worst[:1], checkpointing, repeat=self._repeat):
-                break
-        else:
+        modes: list[bool] = [setting] if setting != "auto" else [False, True] if memory_kills < 2 else [True]
+        first = self._first_that_fits(modes) or (
+            self._meter.economise() and self._first_that_fits(modes[-1:])
+        )
+        if not first:
             raise self._shortfall(modes[-1])
+        checkpointing = first.gradient_checkpointing
         if memory_kills:
             tokens, chosen, reason = (
                 1,
@@ -75,6 +76,10 @@ class Tuner:
             reason += " Gradient checkpointing is on, because the longest example does not fit without it."
         self._meter.release()
         return Plan(tokens, checkpointing, chosen.peak_memory_bytes, reason, [vars(p) for p in self._probes])
+
+    def _first_that_fits(self, modes: list[bool]) -> Probe | None:
+        probes = (self._probe(self._worst[:1], checkpointing, repeat=self._repeat) for checkpointing in modes)
+        return next(filter(None, probes), None)
 
     def _pieces(self, most_tokens: float) -> list[list[Any]]:
         """The longest 2, 4, 8, ... examples: each is the worst case of a split of its size."""
@@ -130,25 +135,24 @@ class Tuner:
         parameters = list(task.parameters.values())
 
         def rehearse() -> float:
-            with meter.capped():
-                # As in a step's later passes, optimiser state and gradients are there already.
-                size = state_bytes(self._spec, parameters)
-                held = torch.ones(size, dtype=torch.uint8, device=meter.device)
-                for parameter in parameters:
-                    parameter.grad = torch.zeros_like(parameter)
-                for _ in range(1 + repeat):
-                    started = meter.clock()
-                    loss = torch.stack(list(task.losses(piece, step=0).values())).sum()
-                    meter.sample()
-                    loss.backward()
-                    seconds = max(1e-6, meter.clock() - started)
+            # As in a step's later passes, optimiser state and gradients are there already.
+            size = state_bytes(self._spec, parameters)
+            held = torch.ones(size, dtype=torch.uint8, device=meter.device)
+            for parameter in parameters:
+                parameter.grad = torch.zeros_like(parameter)
+            for _ in range(1 + repeat):
+                started = meter.clock()
+                loss = torch.stack(list(task.losses(piece, step=0).values())).sum()
                 meter.sample()
-                del held
-                return seconds
+                loss.backward()
+                seconds = max(1e-6, meter.clock() - started)
+            meter.sample()
+            del held
+            return seconds
 
         task.set_checkpointing(checkpointing)
         meter.mark()
-        seconds = unless_out_of_memory(rehearse)
+        seconds = unless_out_of_memory(lambda: meter.capped(rehearse))
         peak = meter.peak()
         for parameter in parameters:
             parameter.grad = None
@@ -172,7 +176,7 @@ class Tuner:
             fixes.append(
                 f"set use_8bit_optimizer=true, which saves {format_size(state * 0.75)}, or lower rank"
             )
-        needed = _on_line(*self._probes[-2:], length) if len(self._probes) > 1 else 0
+        needed = _on_line(self._probes[-2], self._probes[-1], length) if len(self._probes) > 1 else 0
         # Below this there is no line, or one too short to trust.
         rough = self._meter.used() + state * 3 // 2 + task.rough_bytes(length, checkpointing)
         trusted = len(self._probes) > 1 and fitting[0].tokens * 4 >= length and needed > self._meter.budget

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 import torch
 
 from loraworks.errors import SpecError
-from loraworks.memory.host import keep_freed_memory
 from loraworks.spec import Spec
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "no": torch.float32}
@@ -51,17 +50,8 @@ def process_settings(spec: Spec, device: torch.device) -> Iterator[None]:
     before = matmul.fp32_precision
     if device.type == "cuda":
         matmul.fp32_precision = "tf32" if spec.use_tf32 else "ieee"
-    keep = spec.fast_path and device.type == "cpu"
-    if keep:
-        keep_freed_memory(True)
-        # oneDNN keeps a kernel for each matrix shape, and every pass has new shapes. At the default
-        # of 1,024 they add over half a gigabyte. These are read at the first half-precision matmul.
-        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(name, "160")
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
         matmul.fp32_precision = before
-        if keep:
-            keep_freed_memory(False)

@@ -40,7 +40,9 @@ def refusal(response, status):
     ids=ascii,
 )
 def test_bad_input_is_refused_at_creation(service, settings, changes, words):
-    response = service.http.post("/projects", content=json.dumps(settings | changes), headers={"content-type": "application/json"})
+    response = service.http.post(
+        "/projects", content=json.dumps(settings | changes), headers={"content-type": "application/json"}
+    )
     assert words in refusal(response, 422)["message"]
 
 
@@ -70,7 +72,12 @@ def test_repeating_an_action_is_harmless_and_an_impossible_one_conflicts(service
     refusal(service.http.post(f"/projects/{first}/pause"), 409)
     refusal(service.http.post(f"/projects/{first}/resume"), 409)
     service.act(second, "start")
-    steps = [("start", "queued", 2), ("pause", "paused", None), ("resume", "queued", 2), ("cancel", "cancelled", None)]
+    steps = [
+        ("start", "queued", 2),
+        ("pause", "paused", None),
+        ("resume", "queued", 2),
+        ("cancel", "cancelled", None),
+    ]
     for action, status, position in steps:
         for _ in range(2):
             project = service.act(first, action)
@@ -106,7 +113,10 @@ def test_what_can_change_depends_on_the_status(service, settings):
 
 def test_uploads_are_stored_once_by_hash_and_kept_while_in_use(service, settings):
     content = b"question;answer\r\ntea?;yes\r\n"
-    one, other = (service.http.post("/datasets", files={"file": (name, content)}).json() for name in ("../é.csv", "b.csv"))
+    one, other = (
+        service.http.post("/datasets", files={"file": (name, content)}).json()
+        for name in ("../é.csv", "b.csv")
+    )
     stored = service.home / "datasets" / hashlib.sha256(content).hexdigest()
     assert list(stored.parent.iterdir()) == [stored]
     assert (stored.read_bytes(), one["filename"], one["size_bytes"]) == (content, "é.csv", len(content))
@@ -116,7 +126,10 @@ def test_uploads_are_stored_once_by_hash_and_kept_while_in_use(service, settings
     job = settings | {"dataset_path": None, "dataset_id": one["id"]}
     report = service.http.post("/data-reports", json=job).json()
     assert [s["text"] for s in report["samples"][0]["segments"] if s["trained"]] == ["yes<|im_end|>"]
-    assert "é.csv" in refusal(service.http.post("/data-reports", json=job | {"max_seq_length": 4}), 422)["message"]
+    assert (
+        "é.csv"
+        in refusal(service.http.post("/data-reports", json=job | {"max_seq_length": 4}), 422)["message"]
+    )
 
     project = service.create(job)
     assert project in refusal(service.http.delete(f"/datasets/{one['id']}"), 409)["message"]

@@ -61,7 +61,9 @@ def test_ctrl_c_checkpoints_and_resume_goes_on(config, tmp_path):
         process.send_signal(signal.SIGINT)
     assert process.returncode == 130
     steps = len(tiny.read_jsonl(metrics))
-    done = subprocess.run([*train, "--resume", "--set", f"max_steps={steps + 2}"], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [*train, "--resume", "--set", f"max_steps={steps + 2}"], capture_output=True, text=True, check=True
+    )
     assert f"checkpoint of step {steps}." in done.stderr
     assert "The adapter is in" in done.stdout
 
@@ -71,9 +73,21 @@ def test_the_demo_runs_from_a_wheel_beside_the_users_own_modules(llama, tmp_path
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
-    install = [sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python", "install", "-q", "--no-deps", "--no-index"]
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        tmp_path / "env/bin/python",
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-index",
+    ]
     subprocess.run([*install, *tmp_path.glob("*.whl")], check=True)
-    next(tmp_path.glob("env/lib/*/site-packages")).joinpath("libraries.pth").write_text(str(Path(pytest.__file__).parents[1]))
+    next(tmp_path.glob("env/lib/*/site-packages")).joinpath("libraries.pth").write_text(
+        str(Path(pytest.__file__).parents[1])
+    )
     (folder := tmp_path / "mine").mkdir()
     for name in ("app.py", "worker.py", "migrations.py"):
         (folder / name).write_text("raise SystemExit('the wrong module')")

@@ -22,7 +22,9 @@ class Store:
 
     def add(self, name):
         with self.database.write() as session:
-            session.add(project := Project(id=name, spec={"base_model": "m", "dataset_path": "d"}, created_at=0))
+            session.add(
+                project := Project(id=name, spec={"base_model": "m", "dataset_path": "d"}, created_at=0)
+            )
             session.flush()
             jobs.create(session, project)
 
@@ -77,14 +79,19 @@ def test_a_stale_attempt_changes_nothing(store):
     store.do(jobs.complete, stale)
     store.do(jobs.crash, stale, "late", 1)
     job = store.job()
-    assert (job.state, job.attempt, job.crashes, job.progress) == ("running", 2, 1, {})
+    assert (job.state, job.attempt, job.crashes, job.progress) == ("running", 2, 1, {"phase": "starting"})
     assert (store.do(jobs.instruction, stale), store.do(jobs.instruction, current)) == ("lost", None)
     assert job.lease_expires_at == pytest.approx(time.time() + 60, abs=30)
 
 
 @pytest.mark.parametrize(
     ("ending", "arguments", "after_pause"),
-    [(jobs.complete, (), "completed"), (jobs.fail, (TrainingError("x"),), "failed"), (jobs.hand_back, (), "paused"), (jobs.crash, ("x", 5), "paused")],
+    [
+        (jobs.complete, (), "completed"),
+        (jobs.fail, (TrainingError("x"),), "failed"),
+        (jobs.hand_back, (), "paused"),
+        (jobs.crash, ("x", 5), "paused"),
+    ],
 )
 def test_a_cancel_wins_over_every_ending_and_a_pause_over_the_queue(store, ending, arguments, after_pause):
     for name, request, expected in (("a", jobs.cancel, "cancelled"), ("b", jobs.pause, after_pause)):
@@ -116,4 +123,9 @@ def test_starting_again_keeps_checkpoints_only_for_the_same_experiment(store):
         store.do(jobs.fail, attempt, TrainingError("x"))
         store.ask(lambda session, project, change=change: setattr(project, "spec", project.spec | change))
         job = store.ask(jobs.start)
-        assert (job.id, job.state, job.folder, job.error_message) == (attempt.job_id + 1, "queued", folder, None)
+        assert (job.id, job.state, job.folder, job.error_message) == (
+            attempt.job_id + 1,
+            "queued",
+            folder,
+            None,
+        )

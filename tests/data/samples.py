@@ -91,9 +91,15 @@ for _name in ("clean.jsonl", "array-pretty.json", "semicolon.csv"):
     FILES[f"crlf-{_name}"] = _TEXTS[_name].replace("\n", "\r\n").encode()
     for _encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"):
         FILES[f"{_encoding}-{_name}"] = _TEXTS[_name].encode(_encoding)
-FILES["book.xlsx"] = workbook(notes=[["Read me"]], data=[["A title"], [], ["Question", "Answer"], *_WITH_NUMBER])
+FILES["book.xlsx"] = workbook(
+    notes=[["Read me"]], data=[["A title"], [], ["Question", "Answer"], *_WITH_NUMBER]
+)
 FILES["table.parquet"] = parquet()
 for _name in ("clean.jsonl", "wrapped.json", "cp1252-semicolon.csv", "book.xlsx", "table.parquet"):
     FILES[f"{_name}.gz"] = gzip.compress(FILES[_name], mtime=0)
-    FILES[f"{_name}.zip"] = zipped({f"in/{_name}": FILES[_name], f"__MACOSX/._{_name}": b"\0", "README.md": "Hello"})
-FILES["parts.zip"] = zipped({"b.csv.gz": gzip.compress(table(rows=PAIRS[2:]).encode(), mtime=0), "a.jsonl": jsonl(ROWS[:2])})
+    FILES[f"{_name}.zip"] = zipped(
+        {f"in/{_name}": FILES[_name], f"__MACOSX/._{_name}": b"\0", "README.md": "Hello"}
+    )
+FILES["parts.zip"] = zipped(
+    {"b.csv.gz": gzip.compress(table(rows=PAIRS[2:]).encode(), mtime=0), "a.jsonl": jsonl(ROWS[:2])}
+)

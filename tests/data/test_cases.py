@@ -33,7 +33,10 @@ def test_it_is_read_with_no_setting(command, path):
         (
             "tool-calls.jsonl",
             [
-                ['<tool_call>\n{"name": "stock", "arguments": {"part": 88}}\n</tool_call><|im_end|>', "Yes, four.<|im_end|>"],
+                [
+                    '<tool_call>\n{"name": "stock", "arguments": {"part": 88}}\n</tool_call><|im_end|>',
+                    "Yes, four.<|im_end|>",
+                ],
                 ['<tool_call>\n{"name": "book", "arguments": {"day": "Friday"}}\n</tool_call><|im_end|>'],
             ],
         ),
@@ -52,7 +55,10 @@ def test_the_right_tokens_are_trained(command, llama, name, expected):
         ("unknown-role.jsonl", ["line 2", '"mechanic"', "roles.mechanic=assistant"]),
         ("no-answer.jsonl", ["no row has an assistant turn to learn from"]),
         ("image-part.jsonl", ["line 1", "image_url", "not supported"]),
-        ("unclear-columns.csv", [*(CASES / "unclear-columns.csv").read_text().splitlines()[0].split(","), "columns."]),
+        (
+            "unclear-columns.csv",
+            [*(CASES / "unclear-columns.csv").read_text().splitlines()[0].split(","), "columns."],
+        ),
         ("lfs-pointer.jsonl", ["Git LFS pointer, not the data"]),
         ("saved-page.json", ["web page, not the data"]),
     ],

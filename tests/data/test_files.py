@@ -27,7 +27,12 @@ def test_every_way_of_saving_gives_the_same_records(tmp_path, name):
 
 def test_a_folder_is_its_files_in_order(tmp_path):
     (tmp_path / "b").mkdir()
-    for name, content in {"a.jsonl": samples.jsonl(ROWS[:2]), "b/test.parquet": samples.parquet(ROWS[2:]), ".DS_Store": b"\0", "x.png": b"\0"}.items():
+    for name, content in {
+        "a.jsonl": samples.jsonl(ROWS[:2]),
+        "b/test.parquet": samples.parquet(ROWS[2:]),
+        ".DS_Store": b"\0",
+        "x.png": b"\0",
+    }.items():
         saved(tmp_path, name, content)
     records, tally = read(tmp_path)
     assert records == EXPECTED
@@ -35,11 +40,19 @@ def test_a_folder_is_its_files_in_order(tmp_path):
 
 
 def test_a_saved_dataset_is_read_by_split_with_its_label_names(tmp_path):
-    labelled = datasets.Dataset.from_list([{"text": "tea?", "label": 1}]).cast_column("label", datasets.ClassLabel(names=["a", "b"]))
-    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS), other=labelled).save_to_disk(tmp_path / "saved")
+    labelled = datasets.Dataset.from_list([{"text": "tea?", "label": 1}]).cast_column(
+        "label", datasets.ClassLabel(names=["a", "b"])
+    )
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS), other=labelled).save_to_disk(
+        tmp_path / "saved"
+    )
     labelled.to_parquet(tmp_path / "labelled.parquet")
     assert read(tmp_path / "saved")[0] == read(tmp_path / "saved/train")[0] == EXPECTED
-    assert read(tmp_path / "saved", dataset_split="other")[0] == read(tmp_path / "labelled.parquet")[0] == [tiny.chat("tea?", "b")]
+    assert (
+        read(tmp_path / "saved", dataset_split="other")[0]
+        == read(tmp_path / "labelled.parquet")[0]
+        == [tiny.chat("tea?", "b")]
+    )
     with pytest.raises(DataError, match="train, other"):
         read(tmp_path / "saved", dataset_split="test")
     state = tmp_path / "saved/other/state.json"
@@ -54,13 +67,22 @@ def test_a_hub_layout_is_read_by_name_config_and_split(tmp_path, monkeypatch, co
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
     (repository := tmp_path / "Salesforce/wikitext").mkdir(parents=True)
-    files = {"wikitext-2-raw-v1": {"train": [{"text": ""}, {"text": "A line."}]}, "pairs": {"train": ROWS[:1], "test": ROWS}}
-    configs = [{"config_name": c, "data_files": [{"split": s, "path": f"{c}-{s}.parquet"} for s in splits]} for c, splits in files.items()]
+    files = {
+        "wikitext-2-raw-v1": {"train": [{"text": ""}, {"text": "A line."}]},
+        "pairs": {"train": ROWS[:1], "test": ROWS},
+    }
+    configs = [
+        {"config_name": c, "data_files": [{"split": s, "path": f"{c}-{s}.parquet"} for s in splits]}
+        for c, splits in files.items()
+    ]
     saved(repository, "README.md", f"---\nconfigs: {json.dumps(configs)}\n---\n")
     for config, splits in files.items():
         for split, rows in splits.items():
             saved(repository, f"{config}-{split}.parquet", samples.parquet(rows))
-    assert read(None, dataset_name="Salesforce/wikitext", dataset_config="pairs", dataset_split="test")[0] == EXPECTED
+    assert (
+        read(None, dataset_name="Salesforce/wikitext", dataset_config="pairs", dataset_split="test")[0]
+        == EXPECTED
+    )
     shorthand = command("data", "wikitext", "--jsonl")
     assert shorthand.lines() == [{"text": "A line."}]
     assert "1 row(s) dropped: blank text" in shorthand.err
@@ -71,20 +93,36 @@ def test_a_hub_layout_is_read_by_name_config_and_split(tmp_path, monkeypatch, co
 def test_arrow_does_not_give_a_call_the_keys_of_the_others(tmp_path):
     def row(**arguments):
         call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
-        tool = {"type": "function", "function": {"name": "f", "parameters": {key: {"type": "string"} for key in arguments}}}
-        return {"messages": [{"role": "user", "content": "go"}, {"role": "assistant", "content": "", "tool_calls": [call]}], "tools": [tool]}
+        tool = {
+            "type": "function",
+            "function": {"name": "f", "parameters": {key: {"type": "string"} for key in arguments}},
+        }
+        return {
+            "messages": [
+                {"role": "user", "content": "go"},
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+            ],
+            "tools": [tool],
+        }
 
     rows = [row(part=88), row(day="Friday")]
     datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "saved")
     datasets.Dataset.from_list(rows, on_mixed_types="use_json").save_to_disk(tmp_path / "as-json")
-    for path in (saved(tmp_path, "a.parquet", samples.parquet(rows)), tmp_path / "saved", tmp_path / "as-json"):
+    for path in (
+        saved(tmp_path, "a.parquet", samples.parquet(rows)),
+        tmp_path / "saved",
+        tmp_path / "as-json",
+    ):
         assert read(path)[0] == rows
 
 
 def test_a_very_long_cell_and_a_late_number_keep_their_text(tmp_path):
     long = "x" * 1_000_000
     assert read(saved(tmp_path, "a.csv", f"q,a\nb,{long}\n"))[0] == [tiny.chat("b", long)]
-    assert read(saved(tmp_path, "a.json", json.dumps([{"q": "b", "a": long}] * 3)))[0] == [tiny.chat("b", long)] * 3
+    assert (
+        read(saved(tmp_path, "a.json", json.dumps([{"q": "b", "a": long}] * 3)))[0]
+        == [tiny.chat("b", long)] * 3
+    )
     late = '{"q": "b", "a": "c"}\n' * 500 + '{"q": 1e3, "a": 1.50}'
     assert read(saved(tmp_path, "a.jsonl", late))[0][-1] == tiny.chat("1e3", "1.50")
 
@@ -93,7 +131,10 @@ def test_a_table_with_no_header_is_read_by_position(tmp_path):
     path = saved(tmp_path, "a.tsv", '"Tea" she said\t4\tx1\nNo\t7,2\tx2\n')
     with pytest.raises(DataError, match=r"columns\.prompt=1"):
         read(path)
-    assert read(path, columns={"prompt": 1, "completion": 2})[0] == [tiny.chat('"Tea" she said', "4"), tiny.chat("No", "7,2")]
+    assert read(path, columns={"prompt": 1, "completion": 2})[0] == [
+        tiny.chat('"Tea" she said', "4"),
+        tiny.chat("No", "7,2"),
+    ]
 
 
 def test_a_long_text_is_read_whole_in_pieces(tmp_path, monkeypatch):
@@ -141,7 +182,9 @@ def test_the_first_twenty_bad_rows_are_listed_or_all_are_counted(tmp_path):
     path = saved(tmp_path, "a.jsonl", '{"text": "a"}\n{oops\n' * 30)
     with pytest.raises(DataError, match="more than 20 bad rows") as refused:
         read(path)
-    assert [line.split(":")[0] for line in refused.value.message.splitlines()[1:-1]] == [f"a.jsonl line {n}" for n in range(2, 42, 2)]
+    assert [line.split(":")[0] for line in refused.value.message.splitlines()[1:-1]] == [
+        f"a.jsonl line {n}" for n in range(2, 42, 2)
+    ]
     records, tally = read(path, skip_invalid_rows=True)
     assert (len(records), tally.rows, tally.dropped) == (30, 60, {"invalid": 30})
 
@@ -154,7 +197,9 @@ def test_damaged_files_give_only_our_errors(tmp_path, seed):
             data = bytearray(content)
             for _ in range(rng.randint(1, 4)):
                 at = rng.randrange(min(len(data), rng.choice([40, 300, 10**6])) + 1)
-                data[at : at + rng.choice([0, 1, 9, 10**6])] = rng.choice([b"", rng.randbytes(2), b'"', b"[", b"}", b"\n", b"\0", b"null"])
+                data[at : at + rng.choice([0, 1, 9, 10**6])] = rng.choice(
+                    [b"", rng.randbytes(2), b'"', b"[", b"}", b"\n", b"\0", b"null"]
+                )
             try:
                 read(saved(tmp_path, name, bytes(data)), skip_invalid_rows=rng.random() < 0.5)
                 outcomes.add("read")
@@ -162,5 +207,7 @@ def test_damaged_files_give_only_our_errors(tmp_path, seed):
                 outcomes.add("refused")
                 error.message.encode()
                 # The catch-all is for other libraries' formats. Our own parsers must not need it.
-                assert "cannot be read (" not in error.message or name.endswith((".gz", ".zip", ".xlsx", ".parquet"))
+                assert "cannot be read (" not in error.message or name.endswith(
+                    (".gz", ".zip", ".xlsx", ".parquet")
+                )
     assert outcomes == {"read", "refused"}

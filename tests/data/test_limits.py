@@ -41,7 +41,10 @@ CASES = {
     "row.parquet": (lambda: samples.parquet([{"text": HUGE}]), "16 MiB for a row"),
     "deep.jsonl": (lambda: '{"text": "a", "x": ' + "[" * 70 + "]" * 70 + "}", "64 levels"),
     "deeper.json": (lambda: "[" * MIB, "64 levels"),
-    "messages.jsonl": (lambda: samples.jsonl([{"messages": [{"role": "assistant", "content": "a"}] * 2001}]), "2,000 messages"),
+    "messages.jsonl": (
+        lambda: samples.jsonl([{"messages": [{"role": "assistant", "content": "a"}] * 2001}]),
+        "2,000 messages",
+    ),
     "wide.csv": (lambda: "q,a" + ",c" * 20_000 + "\nb,c\n", "16,384 columns"),
     "bomb.jsonl.gz": (lambda: gzip.compress(b"\n" * (16 * MIB)) * 1000, "times its size"),
     "bomb.zip": (lambda: declaring(2**31, 1), "times its size"),

@@ -17,8 +17,17 @@ def vocabulary_of(template):
 @pytest.fixture
 def prepared(tmp_path):
     def run(vocabulary, rows, **settings):
-        spec = Spec.parse({"base_model": "m", "dataset_path": tiny.write_jsonl(tmp_path / "a.jsonl", rows), "eval_fraction": 0} | settings)
-        return prepare(spec, vocabulary if isinstance(vocabulary, Vocabulary) else vocabulary_of(vocabulary), {})
+        spec = Spec.parse(
+            {
+                "base_model": "m",
+                "dataset_path": tiny.write_jsonl(tmp_path / "a.jsonl", rows),
+                "eval_fraction": 0,
+            }
+            | settings
+        )
+        return prepare(
+            spec, vocabulary if isinstance(vocabulary, Vocabulary) else vocabulary_of(vocabulary), {}
+        )
 
     return run
 
@@ -48,13 +57,20 @@ def expected(tokenizer, template, messages, turns, before, trims, terminator):
     spans = []
     for turn in turns:
         marked = [m | {"content": "\uf8ff"} if i == turn else m for i, m in enumerate(messages)]
-        start = tokenizer.apply_chat_template(marked, chat_template=template, tokenize=False).index("\uf8ff") - len(before)
-        written = before + (messages[turn]["content"].strip() if trims else messages[turn]["content"]) + terminator
+        start = tokenizer.apply_chat_template(marked, chat_template=template, tokenize=False).index(
+            "\uf8ff"
+        ) - len(before)
+        written = (
+            before + (messages[turn]["content"].strip() if trims else messages[turn]["content"]) + terminator
+        )
         assert text[start:].startswith(written)
         spans.append((start, start + len(written)))
     offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
     ids = tokenizer.apply_chat_template(messages, chat_template=template)["input_ids"]
-    return ids, [token if any(a < end and b > start for start, end in spans) else -100 for token, (a, b) in zip(ids, offsets, strict=True)]
+    return ids, [
+        token if any(a < end and b > start for start, end in spans) else -100
+        for token, (a, b) in zip(ids, offsets, strict=True)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +85,9 @@ def expected(tokenizer, template, messages, turns, before, trims, terminator):
         ("openai-community/gpt2", "", False, "<|endoftext|>"),
     ],
 )
-def test_ids_are_the_tokenizers_own_and_exactly_the_answers_are_trained(prepared, name, before, trims, terminator):
+def test_ids_are_the_tokenizers_own_and_exactly_the_answers_are_trained(
+    prepared, name, before, trims, terminator
+):
     try:
         vocabulary = load_vocabulary(name) if "/" in name else vocabulary_of(getattr(templates, name))
     except ModelError:
@@ -82,10 +100,16 @@ def test_ids_are_the_tokenizers_own_and_exactly_the_answers_are_trained(prepared
     wanted = []
     for messages in conversations:
         if name == "GEMMA" and messages[0]["role"] == "system":
-            messages = [{"role": "user", "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}, *messages[2:]]
+            messages = [
+                {"role": "user", "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"},
+                *messages[2:],
+            ]
         turns = [i for i, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight", 1)]
         groups = [[turn] for turn in turns] if name == "QWEN3" else [turns]
-        wanted += [expected(vocabulary.tokenizer, template, messages, group, before, trims, terminator) for group in groups]
+        wanted += [
+            expected(vocabulary.tokenizer, template, messages, group, before, trims, terminator)
+            for group in groups
+        ]
     assert [(e.ids.tolist(), e.labels.tolist()) for e in map(data.example, data.train)] == wanted
 
 
@@ -101,11 +125,21 @@ TWO_TURNS = {"messages": tiny.chat("tea", "yes")["messages"] + tiny.chat("bun", 
     ],
 )
 def test_train_on_chooses_the_turns(prepared, train_on, text):
-    assert trained(prepared(templates.CHATML, [TWO_TURNS], train_on=train_on, chat_template=templates.MISTRAL))[0].strip() == text
+    assert (
+        trained(prepared(templates.CHATML, [TWO_TURNS], train_on=train_on, chat_template=templates.MISTRAL))[
+            0
+        ].strip()
+        == text
+    )
 
 
 def test_reasoning_is_trained_in_the_templates_own_place_or_in_tags(prepared):
-    row = {"messages": [m | {"reasoning_content": "slow"} if m["role"] == "assistant" else m for m in TWO_TURNS["messages"]]}
+    row = {
+        "messages": [
+            m | {"reasoning_content": "slow"} if m["role"] == "assistant" else m
+            for m in TWO_TURNS["messages"]
+        ]
+    }
     own = prepared(templates.QWEN3, [row])
     assert trained(own) == ["<think>slow</think>yes<|im_end|>", "<think>slow</think>no<|im_end|>"]
     assert own.vocabulary.tokenizer.decode(own.example(1).ids).count("slow") == 1
@@ -115,7 +149,10 @@ def test_reasoning_is_trained_in_the_templates_own_place_or_in_tags(prepared):
 CALLS = {
     "messages": [
         {"role": "user", "content": "tea"},
-        {"role": "assistant", "tool_calls": [{"function": {"name": n, "arguments": '{"é": 1}'}} for n in "fg"]},
+        {
+            "role": "assistant",
+            "tool_calls": [{"function": {"name": n, "arguments": '{"é": 1}'}} for n in "fg"],
+        },
         {"role": "tool", "content": "north"},
         {"role": "tool", "content": "deck"},
         {"role": "assistant", "content": "yes"},
@@ -142,9 +179,19 @@ def test_tools_use_the_templates_own_place_or_the_text_form(prepared):
 @pytest.mark.parametrize(
     ("old", "new", "row", "words"),
     [
-        ("in messages", "in messages if m.role != 'system'", {"system": "S", **TWO_TURNS}, r"drop message 1 \(system\)"),
+        (
+            "in messages",
+            "in messages if m.role != 'system'",
+            {"system": "S", **TWO_TURNS},
+            r"drop message 1 \(system\)",
+        ),
         ("in messages", "in messages[-2:]", TWO_TURNS, r"drop message 1 \(user\)"),
-        ("m.content", "m.content.split('</think>')[-1]", tiny.chat("tea", "<think>slow</think>no"), 'drop "slow"'),
+        (
+            "m.content",
+            "m.content.split('</think>')[-1]",
+            tiny.chat("tea", "<think>slow</think>no"),
+            'drop "slow"',
+        ),
         ("in messages", "in messages if m.role == 'user'", TWO_TURNS, "drop assistant turns"),
         ("m.content", "m.content.__class__.__mro__[1].__subclasses__()", TWO_TURNS, "unsafe"),
         ("{% endfor %}", "", TWO_TURNS, "chat_template cannot be used"),
@@ -156,7 +203,9 @@ def test_a_template_that_drops_text_or_leaves_the_sandbox_is_an_error(prepared, 
 
 
 def test_an_answer_always_ends_in_a_trained_terminator(prepared, llama):
-    assert trained(prepared(templates.CHATML.replace("<|im_end|>", ""), [tiny.chat("tea", "yes")])) == ["yes\n<|im_end|>"]
+    assert trained(prepared(templates.CHATML.replace("<|im_end|>", ""), [tiny.chat("tea", "yes")])) == [
+        "yes\n<|im_end|>"
+    ]
     tokenizer = AutoTokenizer.from_pretrained(llama, pad_token="<|im_end|>")
     padding_is_end = Vocabulary(tokenizer, None, tiny.VOCABULARY, 99, frozenset())
     rows = [tiny.chat("tea", "yes"), {"input_ids": [9, 8, 4, 4, 4]}]
@@ -165,7 +214,10 @@ def test_an_answer_always_ends_in_a_trained_terminator(prepared, llama):
 
 def test_over_long_rows_follow_the_policy_and_are_counted(prepared):
     rows = [tiny.chat("tea", "yes"), tiny.chat("tea", " bun" * 40), tiny.chat(" tea" * 40, "no")]
-    for policy, dropped, truncated in (("truncate", {"no trained token within max_seq_length": 1}, 1), ("drop", {"longer than max_seq_length": 2}, 0)):
+    for policy, dropped, truncated in (
+        ("truncate", {"no trained token within max_seq_length": 1}, 1),
+        ("drop", {"longer than max_seq_length": 2}, 0),
+    ):
         report = data_report(prepared(templates.CHATML, rows, max_seq_length=30, overlong=policy))
         assert (report["datasets"][0]["dropped"], report["truncated"]) == (dropped, truncated)
         assert report["lengths"]["max"] <= 30
@@ -179,12 +231,17 @@ def test_over_long_rows_follow_the_policy_and_are_counted(prepared):
 def test_text_is_cut_into_blocks_that_lose_no_token(prepared, words):
     data = prepared(templates.CHATML, [{"text": " tea" * words}], block_size=8)
     blocks = [data.example(number).ids.tolist() for number in data.train]
-    assert [token for block in blocks for token in block] == [*data.vocabulary.tokenizer(" tea" * words)["input_ids"], 4]
+    assert [token for block in blocks for token in block] == [
+        *data.vocabulary.tokenizer(" tea" * words)["input_ids"],
+        4,
+    ]
     assert all(2 <= len(block) <= 8 for block in blocks)
 
 
 def test_given_ids_lose_their_padding_and_must_be_in_the_vocabulary(prepared):
-    example = prepared(templates.CHATML, [{"input_ids": [0, 7, 8, 9, 0, 0], "labels": [-100, -100, 8, -100, 0, 0]}]).example(0)
+    example = prepared(
+        templates.CHATML, [{"input_ids": [0, 7, 8, 9, 0, 0], "labels": [-100, -100, 8, -100, 0, 0]}]
+    ).example(0)
     assert (example.ids.tolist(), example.labels.tolist()) == ([7, 8, 9], [-100, 8, -100])
     with pytest.raises(DataError, match="line 1: it has the token id 384, outside"):
         prepared(templates.CHATML, [{"input_ids": [7, 384]}])

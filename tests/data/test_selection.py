@@ -33,7 +33,11 @@ def seen(setup):
 
 
 def test_duplicates_never_straddle_the_split_and_it_follows_the_seed_alone(setup):
-    rows = [{"q": spelling.format(n), "a": "yes"} for n in range(50) for spelling in ("tea {}", "Tea  {}", "TEA {} ")]
+    rows = [
+        {"q": spelling.format(n), "a": "yes"}
+        for n in range(50)
+        for spelling in ("tea {}", "Tea  {}", "TEA {} ")
+    ]
 
     def held_out(rows, seed):
         made = setup(rows, eval_fraction=0.2, seed=seed)
@@ -49,15 +53,37 @@ def test_duplicates_never_straddle_the_split_and_it_follows_the_seed_alone(setup
 
 def test_overlap_with_a_held_out_file_is_reported(setup, tmp_path):
     rows = tiny.conversations(30)
-    report = setup(rows[:20], eval_dataset_path=tiny.write_jsonl(tmp_path / "held.jsonl", rows[17:])).data_report
-    assert (report["train_sequences"], report["held_out_sequences"], report["held_out_overlap"]) == (20, 13, 3)
+    report = setup(
+        rows[:20], eval_dataset_path=tiny.write_jsonl(tmp_path / "held.jsonl", rows[17:])
+    ).data_report
+    assert (report["train_sequences"], report["held_out_sequences"], report["held_out_overlap"]) == (
+        20,
+        13,
+        3,
+    )
     assert sum(bar["count"] for bar in report["lengths"]["histogram"]) == 20
 
 
 def test_the_filter_counts_each_rule(tmp_path):
-    answers = [("fine answer", 5), ("FINE  answer", 5), ("a", 5), ("long " * 30, 5), ("ho hum " * 6, 5), ("low score", "1")]
-    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"q": "tea", "a": a, "Stars": stars} for a, stars in answers])
-    rules = {"min_chars": 6, "max_chars": 99, "drop_duplicates": True, "max_repetition": 0.5, "score_column": "stars", "min_score": 3}
+    answers = [
+        ("fine answer", 5),
+        ("FINE  answer", 5),
+        ("a", 5),
+        ("long " * 30, 5),
+        ("ho hum " * 6, 5),
+        ("low score", "1"),
+    ]
+    path = tiny.write_jsonl(
+        tmp_path / "a.jsonl", [{"q": "tea", "a": a, "Stars": stars} for a, stars in answers]
+    )
+    rules = {
+        "min_chars": 6,
+        "max_chars": 99,
+        "drop_duplicates": True,
+        "max_repetition": 0.5,
+        "score_column": "stars",
+        "min_score": 3,
+    }
     records, tally = read(path, filter=rules)
     assert records == [tiny.chat("tea", "fine answer")]
     assert tally.dropped == {f"filter.{rule}": 1 for rule in rules if rule != "score_column"}
@@ -78,8 +104,13 @@ def test_the_shuffle_is_splitmix64_so_old_checkpoints_keep_their_place():
 @pytest.mark.parametrize("by_column", [True, False])
 def test_a_curriculum_goes_from_easy_to_hard_in_shuffled_stages(setup, by_column):
     levels = random.Random(0).sample(range(30), 30)
-    rows = [{"q": "tea", "a": "yes" + " no" * (n if by_column else level), "level": level} for n, level in enumerate(levels)]
-    made = setup(rows, eval_fraction=0, num_epochs=2, curriculum={"difficulty_column": "level"} if by_column else {})
+    rows = [
+        {"q": "tea", "a": "yes" + " no" * (n if by_column else level), "level": level}
+        for n, level in enumerate(levels)
+    ]
+    made = setup(
+        rows, eval_fraction=0, num_epochs=2, curriculum={"difficulty_column": "level"} if by_column else {}
+    )
     order = [levels[number] for number in seen(made)]
     assert [level // 10 for level in order] == [0] * 20 + [1] * 20 + [2] * 20
     assert sorted(order) == sorted(levels * 2) != order
@@ -87,8 +118,13 @@ def test_a_curriculum_goes_from_easy_to_hard_in_shuffled_stages(setup, by_column
 
 def test_datasets_are_mixed_by_weight(setup, tmp_path):
     large = {"path": tiny.write_jsonl(tmp_path / "large.jsonl", tiny.conversations(36)), "weight": 1}
-    small = {"path": tiny.write_jsonl(tmp_path / "small.jsonl", [{"x": word} for word in tiny.WORDS[:4]]), "weight": 3}
-    counts = Counter(seen(setup(datasets=[large, small | {"columns": {"text": "x"}}], eval_fraction=0, num_epochs=4)))
+    small = {
+        "path": tiny.write_jsonl(tmp_path / "small.jsonl", [{"x": word} for word in tiny.WORDS[:4]]),
+        "weight": 3,
+    }
+    counts = Counter(
+        seen(setup(datasets=[large, small | {"columns": {"text": "x"}}], eval_fraction=0, num_epochs=4))
+    )
     assert [counts[number] for number in range(36, 40)] == [30] * 4
     assert sorted(counts[number] for number in range(36)) == [1] * 32 + [2] * 4
 

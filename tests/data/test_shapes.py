@@ -15,7 +15,15 @@ PREFERENCE = {"messages": [USER], "chosen": [ANSWER], "rejected": [WORSE]}
 REASONED = {"messages": [USER, ANSWER | {"reasoning_content": "R"}]}
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
 MARKERS = {"user_marker": "Human:", "assistant_marker": "Bot:"}
-NAMES = ["prompt completion", "question answer", "instruction response", "input output", "Q A", "text label", "text category"]
+NAMES = [
+    "prompt completion",
+    "question answer",
+    "instruction response",
+    "input output",
+    "Q A",
+    "text label",
+    "text category",
+]
 
 
 @pytest.fixture
@@ -29,30 +37,68 @@ def rows(tmp_path):
         *((dict(zip(names.split(), "QA", strict=True)), {}, PAIR) for names in NAMES),
         ({"prompt": [USER], "completion": [ANSWER]}, {}, PAIR),
         ({"messages": json.dumps([USER, ANSWER]), "prompt": "unused"}, {}, PAIR),
-        ({"instruction": "Q", "context": "C", "response": "A", "category": "x"}, {}, tiny.chat("Q\n\nC", "A")),
+        (
+            {"instruction": "Q", "context": "C", "response": "A", "category": "x"},
+            {},
+            tiny.chat("Q\n\nC", "A"),
+        ),
         ({"x": "Q", "y": "A", "text": "T"}, {"columns": {"prompt": "X", "completion": "y"}}, PAIR),
         ({"question": "Q", "answer": "B", "solution": "A"}, {"columns": {"completion": "solution"}}, PAIR),
         ({"q": "Q", "a": "A", "text": "T"}, {"columns": {"text": "text"}}, {"text": "T"}),
         ({"q": "Q", "a": "A"}, {"system_prompt": "S"}, {"messages": [SYSTEM, USER, ANSWER]}),
-        ({"system": "S", "conversations": [{"from": "user", "value": "Q"}, {"from": "assistant", "value": "A"}]}, {"system_prompt": "no"}, {"messages": [SYSTEM, USER, ANSWER]}),
-        ({"problem": "Q", "deepseek_reasoning": "R", "deepseek_solution": "A", "ground_truth_solution": "B"}, {}, REASONED),
+        (
+            {
+                "system": "S",
+                "conversations": [{"from": "user", "value": "Q"}, {"from": "assistant", "value": "A"}],
+            },
+            {"system_prompt": "no"},
+            {"messages": [SYSTEM, USER, ANSWER]},
+        ),
+        (
+            {
+                "problem": "Q",
+                "deepseek_reasoning": "R",
+                "deepseek_solution": "A",
+                "ground_truth_solution": "B",
+            },
+            {},
+            REASONED,
+        ),
         ({"messages": [USER, ANSWER | {"thinking": "R"}]}, {}, REASONED),
         ({"q": "Q", "a": "<think>R</think>A"}, {}, tiny.chat("Q", "<think>R</think>A")),
         ({"instruction": "Q", "input": "", "output": "C", "chosen": "A", "rejected": "B"}, {}, PREFERENCE),
         ({"chosen": [USER, ANSWER], "rejected": [USER, WORSE]}, {}, PREFERENCE),
-        ({"prompt": "Q", "chosen": [USER, ANSWER], "rejected": [USER, WORSE], "messages": [USER, ANSWER]}, {}, PREFERENCE),
+        (
+            {"prompt": "Q", "chosen": [USER, ANSWER], "rejected": [USER, WORSE], "messages": [USER, ANSWER]},
+            {},
+            PREFERENCE,
+        ),
         ({"chosen": "\n\nHuman: Q\n\nBot: A", "rejected": "\n\nHuman: Q\n\nBot: B"}, MARKERS, PREFERENCE),
         ({"text": "S Human: QBot: A"}, MARKERS, {"messages": [SYSTEM, USER, ANSWER]}),
         ({"text": "Human: say Bot: twice\nBot: A"}, MARKERS, tiny.chat("say Bot: twice", "A")),
-        ({"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "labels": [-100, -100, 6]}, {}, {"input_ids": [5, 6], "labels": [-100, 6]}),
+        (
+            {"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "labels": [-100, -100, 6]},
+            {},
+            {"input_ids": [5, 6], "labels": [-100, 6]},
+        ),
         (
             {
-                "conversations": [{"from": "human", "value": "Q"}, {"from": "function_call", "value": json.dumps(CALL["function"])}, {"from": "observation", "value": "4"}, {"from": "gpt", "value": "A"}],
+                "conversations": [
+                    {"from": "human", "value": "Q"},
+                    {"from": "function_call", "value": json.dumps(CALL["function"])},
+                    {"from": "observation", "value": "4"},
+                    {"from": "gpt", "value": "A"},
+                ],
                 "tools": '[{"name": "f"}]',
             },
             {},
             {
-                "messages": [USER, {"role": "assistant", "content": "", "tool_calls": [CALL]}, {"role": "tool", "content": "4"}, ANSWER],
+                "messages": [
+                    USER,
+                    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+                    {"role": "tool", "content": "4"},
+                    ANSWER,
+                ],
                 "tools": [{"type": "function", "function": {"name": "f"}}],
             },
         ),
@@ -65,9 +111,17 @@ def test_each_shape_becomes_its_record(rows, row, settings, record):
 @pytest.mark.parametrize(
     ("row", "settings", "words"),
     [
-        ({"question": "Q", "answer": "A", "response": "B"}, {}, '"question", "answer", "response".*columns.completion=answer; or .*columns.completion=response'),
+        (
+            {"question": "Q", "answer": "A", "response": "B"},
+            {},
+            '"question", "answer", "response".*columns.completion=answer; or .*columns.completion=response',
+        ),
         ({"prompt": "Q", "completion": "A", "text": "T"}, {}, "or columns.text=text"),
-        ({"q": "Q", "a": "A"}, {"columns": {"system": "sys"}}, 'columns.system is "sys", but the columns are "q", "a"'),
+        (
+            {"q": "Q", "a": "A"},
+            {"columns": {"system": "sys"}},
+            'columns.system is "sys", but the columns are "q", "a"',
+        ),
         ({"q": "Q", "a": {"b": 1}}, {}, "the answer is an object"),
         ({"input_ids": [4, 5, 6], "labels": [5, 6, -100]}, {}, "not shifted"),
         ({"messages": [USER, ANSWER | {"weight": 0.5}]}, {}, "message 2 has the weight 0.5"),
@@ -87,17 +141,51 @@ def test_each_row_is_read_for_itself_but_a_lost_label_is_a_fault(rows):
 
 @pytest.mark.parametrize(("turns", "between"), [("\n", "\n\n"), ("\n\n", "\n\n\n"), ("\n\n", "\n\n---\n\n")])
 def test_a_transcript_file_is_cut_into_conversations(tmp_path, turns, between):
-    (tmp_path / "a.txt").write_text(between.join([turns.join(["Human: Q", "Bot: A"] * 2), f"Human: Q{turns}Bot: one\n\ntwo\n"]))
-    assert read(tmp_path / "a.txt", **MARKERS)[0] == [{"messages": [USER, ANSWER] * 2}, tiny.chat("Q", "one\n\ntwo")]
+    (tmp_path / "a.txt").write_text(
+        between.join([turns.join(["Human: Q", "Bot: A"] * 2), f"Human: Q{turns}Bot: one\n\ntwo\n"])
+    )
+    assert read(tmp_path / "a.txt", **MARKERS)[0] == [
+        {"messages": [USER, ANSWER] * 2},
+        tiny.chat("Q", "one\n\ntwo"),
+    ]
 
 
 def test_rows_of_any_structure_give_only_our_errors(tmp_path, command, llama):
     rng = random.Random(0)
     columns = [names[0] for names in shapes._NAMES.values()]
-    keys = ["role", "content", "from", "value", "tool_calls", "function", "name", "arguments", "weight", "type", "text", "reasoning"]
+    keys = [
+        "role",
+        "content",
+        "from",
+        "value",
+        "tool_calls",
+        "function",
+        "name",
+        "arguments",
+        "weight",
+        "type",
+        "text",
+        "reasoning",
+    ]
 
     def value(depth=0):
-        leaves = [None, "", "user", "assistant", "function_call", "{}", "[1]", 1, -2, 2**70, 1.5, True, USER, ANSWER, CALL]
+        leaves = [
+            None,
+            "",
+            "user",
+            "assistant",
+            "function_call",
+            "{}",
+            "[1]",
+            1,
+            -2,
+            2**70,
+            1.5,
+            True,
+            USER,
+            ANSWER,
+            CALL,
+        ]
         kind = rng.random() if depth < 3 else 1
         if kind < 0.3:
             return [value(depth + 1) for _ in range(rng.randint(0, 3))]
@@ -106,9 +194,14 @@ def test_rows_of_any_structure_give_only_our_errors(tmp_path, command, llama):
         return rng.choice(leaves)
 
     usual = [["messages"], ["prompt", "completion"], ["chosen", "rejected"], ["input_ids"], ["text"]]
-    rows = [PAIR] * 100 + [{key: value() for key in rng.choice(usual) + rng.sample(columns, rng.randint(0, 2))} for _ in range(6000)]
+    rows = [PAIR] * 100 + [
+        {key: value() for key in rng.choice(usual) + rng.sample(columns, rng.randint(0, 2))}
+        for _ in range(6000)
+    ]
     path = tiny.write_jsonl(tmp_path / "a.jsonl", rows)
-    (report,) = json.loads(command("data", path, "--model", llama, "--json", "--set", "skip_invalid_rows=true").out)["datasets"]
+    (report,) = json.loads(
+        command("data", path, "--model", llama, "--json", "--set", "skip_invalid_rows=true").out
+    )["datasets"]
     assert 200 < report["kept"] < report["rows"] == len(rows)
     with pytest.raises(LoraworksError, match="bad rows"):
         read(path)

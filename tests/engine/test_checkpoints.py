@@ -36,7 +36,12 @@ def without_timing(output):
 
 @pytest.mark.parametrize(
     "change",
-    [{}, {"mixed_precision": "fp16"}, {"use_8bit_optimizer": True, "rank": 128}, {"curriculum": {"stages": 2}}],
+    [
+        {},
+        {"mixed_precision": "fp16"},
+        {"use_8bit_optimizer": True, "rank": 128},
+        {"curriculum": {"stages": 2}},
+    ],
     ids=str,
 )
 def test_a_resumed_run_equals_an_unbroken_one(settings, tmp_path, change):
@@ -68,7 +73,9 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(settings, tmp_path):
 def test_checkpoints_come_by_time_and_hold_only_what_is_trained(settings, tmp_path):
     loraworks.train(settings | {"save_seconds": 1e-9, "save_total_limit": 3, "eval_fraction": 0}, tmp_path)
     assert kept(tmp_path) == ["step-000006", "step-000007", "step-000008"]
-    assert all("lora_" in name for name in load_file(tmp_path / "checkpoints/step-000008/weights.safetensors"))
+    assert all(
+        "lora_" in name for name in load_file(tmp_path / "checkpoints/step-000008/weights.safetensors")
+    )
 
 
 def test_a_full_disk_loses_no_checkpoint(settings, tmp_path):

@@ -27,7 +27,9 @@ def small_blocks(monkeypatch):
 
 
 def adapted(kind, lora=None, **changes):
-    model = get_peft_model(tiny.model(kind, **changes), LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", **lora or {}))
+    model = get_peft_model(
+        tiny.model(kind, **changes), LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", **lora or {})
+    )
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "norm" in name:
             parameter.data += torch.randn_like(parameter) * 0.1
@@ -108,7 +110,11 @@ def test_shared_prefixes_leave_gradients_exact(seed):
     batch = [example(0, stems[0]), example(1, stems[0])]  # whole, then partial or absent
     for number in range(2, 7):
         stem = rng.choice(stems)
-        batch.append(example(number, stem[: rng.randint(0, len(stem))] + rng.choices(range(3, 300), k=rng.randint(4, 20))))
+        batch.append(
+            example(
+                number, stem[: rng.randint(0, len(stem))] + rng.choices(range(3, 300), k=rng.randint(4, 20))
+            )
+        )
     model = adapted(["llama", "gemma2", "gpt2"][seed % 3])
     reference = stock(copy.deepcopy(model), batch)
     assert worst_gap(fast(model, batch), reference) < 1e-4
@@ -124,7 +130,11 @@ def test_packed_examples_do_not_see_each_other():
 @pytest.mark.parametrize("tied", [False, True])
 def test_trained_token_rows_get_stock_gradients(tied):
     rows = [int(examples()[0].ids[5])]
-    model = adapted("llama", {"trainable_token_indices": rows if tied else {"embed_tokens": rows, "lm_head": rows}}, tie_word_embeddings=tied)
+    model = adapted(
+        "llama",
+        {"trainable_token_indices": rows if tied else {"embed_tokens": rows, "lm_head": rows}},
+        tie_word_embeddings=tied,
+    )
     reference = stock(model, examples())
     assert worst_gap(fast(model, examples()), reference) < 1e-4
 
@@ -153,7 +163,11 @@ def test_a_model_whose_logits_differ_falls_back():
 @pytest.mark.parametrize(
     ("kind", "changes", "words"),
     [
-        ("lfm2", {"num_key_value_heads": 2, "intermediate_size": 48, "layer_types": ["conv", "full_attention"]}, "carries state"),
+        (
+            "lfm2",
+            {"num_key_value_heads": 2, "intermediate_size": 48, "layer_types": ["conv", "full_attention"]},
+            "carries state",
+        ),
         ("bloom", {}, "fast path"),
     ],
 )
@@ -174,4 +188,6 @@ def test_cuda_follows_the_cpu_curve(settings, tmp_path, precision):
     loraworks.train(settings, tmp_path / "cpu")
     on_gpu = {"device": "cuda", "mixed_precision": precision, "use_tf32": False, "micro_batch_tokens": "auto"}
     assert loraworks.train(settings | on_gpu, tmp_path / "cuda")["fast_path"]["used"]
-    assert tiny.losses(tmp_path / "cuda") == pytest.approx(tiny.losses(tmp_path / "cpu"), rel=1e-3 if precision == "no" else 0.1)
+    assert tiny.losses(tmp_path / "cuda") == pytest.approx(
+        tiny.losses(tmp_path / "cpu"), rel=1e-3 if precision == "no" else 0.1
+    )

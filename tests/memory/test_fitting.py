@@ -17,7 +17,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enfo
 
 def run(job, output, taken=0):
     script = Path(__file__).with_name("capped_run.py")
-    done = subprocess.run([sys.executable, script, json.dumps(job), output, str(taken)], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, script, json.dumps(job), output, str(taken)], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -26,10 +28,22 @@ def run(job, output, taken=0):
 def job(settings, tmp_path_factory):
     """About 0.6 MiB of activations a token: 70 MiB for most examples, and 300 MiB for the last."""
     folder, rng = tmp_path_factory.mktemp("wide"), random.Random(0)
-    model = tiny.save_model(folder / "model", hidden_size=16, intermediate_size=4096, num_hidden_layers=8, initializer_range=0.05)
+    model = tiny.save_model(
+        folder / "model", hidden_size=16, intermediate_size=4096, num_hidden_layers=8, initializer_range=0.05
+    )
     rows = [tiny.chat(tiny.sentence(rng, 50, 50), tiny.sentence(rng, n, n)) for n in [50] * 31 + [440]]
     data = {"dataset_path": tiny.write_jsonl(folder / "a.jsonl", rows), "shuffle": False, "eval_fraction": 0}
-    return settings | data | {"base_model": model, "max_steps": 4, "dropout": 0, "micro_batch_tokens": 100_000, "learning_rate": 0.001}
+    return (
+        settings
+        | data
+        | {
+            "base_model": model,
+            "max_steps": 4,
+            "dropout": 0,
+            "micro_batch_tokens": 100_000,
+            "learning_rate": 0.001,
+        }
+    )
 
 
 @pytest.fixture(scope="module")

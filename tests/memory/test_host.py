@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -11,10 +13,17 @@ from loraworks.memory.host import free_memory
     ("membership", "mount", "names", "unlimited"),
     [
         ("0::/pod/job", ".", ("memory.max", "memory.current", "inactive_file"), "max"),
-        ("3:cpu:/x\n4:memory:/pod/job", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"), str(2**63)),
+        (
+            "3:cpu:/x\n4:memory:/pod/job",
+            "memory",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+            str(2**63),
+        ),
     ],
 )
-def test_the_tightest_cgroup_counts_with_inactive_files_as_free(tmp_path, membership, mount, names, unlimited):
+def test_the_tightest_cgroup_counts_with_inactive_files_as_free(
+    tmp_path, membership, mount, names, unlimited
+):
     for group, limit in (("pod", "5000"), ("pod/job", unlimited)):
         (folder := tmp_path / mount / group).mkdir(parents=True)
         (folder / names[0]).write_text(limit)
@@ -36,3 +45,34 @@ def test_running_out_lets_go_of_the_tensors_and_hides_no_other_error():
     assert held[0]() is None
     with pytest.raises(RuntimeError, match="size"):
         unless_out_of_memory(lambda: torch.ones(2) @ torch.ones(3))
+
+
+_STARVED_KERNEL = """
+import resource, torch
+from loraworks.memory.exhaustion import unless_out_of_memory
+from loraworks.memory.host import mapped_data
+from loraworks.memory.kernel_thread import on_kernel_thread
+
+def multiply(rows):
+    return torch.mm(x[:rows], x, out=out[:rows])
+
+def starved():
+    resource.setrlimit(resource.RLIMIT_DATA, (mapped_data(), -1))
+    try:
+        return [multiply(rows) for rows in range(65, 128)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (-1, -1))
+
+x, out = torch.ones(2, 128, 128, dtype=torch.bfloat16)
+multiply(64)
+assert unless_out_of_memory(lambda: on_kernel_thread(starved)) is None
+assert on_kernel_thread(lambda: multiply(63))[0, 0] == 128
+assert torch.backends.mkldnn.enabled
+"""
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or not torch.cpu._is_avx512_bf16_supported(), reason="needs bf16 kernels"
+)
+def test_bf16_matmuls_work_again_after_one_had_no_memory_for_its_kernel():
+    subprocess.run([sys.executable, "-c", _STARVED_KERNEL], check=True, timeout=120)

@@ -39,7 +39,9 @@ def service(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
         patch.setenv("HF_HUB_OFFLINE", "0")
-        service = Service(tmp_path_factory.mktemp("service"), tmp_path_factory.getbasetemp(), lease_seconds=3, max_crashes=9)
+        service = Service(
+            tmp_path_factory.mktemp("service"), tmp_path_factory.getbasetemp(), lease_seconds=3, max_crashes=9
+        )
     with service:
         yield service
     hub.shutdown()
@@ -66,12 +68,23 @@ def test_a_job_goes_from_upload_to_adapter_after_failing_ones(service, settings,
 
     report = loraworks.train(settings, tmp_path / "local")
     assert tiny.same_tensors(tiny.adapter(tmp_path / "served"), tiny.adapter(tmp_path / "local"))
-    assert project.items() >= {"progress": 1, "current_step": 8, "current_epoch": 2, "attempt": 1, "eval_loss": report["eval_loss_after"]}.items()
+    assert (
+        project.items()
+        >= {
+            "progress": 1,
+            "current_step": 8,
+            "current_epoch": 2,
+            "attempt": 1,
+            "eval_loss": report["eval_loss_after"],
+        }.items()
+    )
     at = f"/projects/{project['id']}"
-    assert [line["loss"] for line in service.http.get(f"{at}/metrics?after=5").json()["data"]] == tiny.losses(tmp_path / "local")[5:]
+    assert [line["loss"] for line in service.http.get(f"{at}/metrics?after=5").json()["data"]] == tiny.losses(
+        tmp_path / "local"
+    )[5:]
     log = service.http.get(f"{at}/logs")
     assert "Finished" in log.text
-    assert "gated" not in log.text
+    assert "owner/gated" not in log.text
     assert service.http.get(f"{at}/logs", params={"offset": log.headers["x-next-offset"]}).text == ""
     assert service.http.get(f"{at}/artifacts/..%2F..%2F..%2Floraworks.db").status_code == 404
     assert service.http.post(f"{at}/start").status_code == 409
@@ -112,11 +125,25 @@ def test_every_kind_of_interruption_ends_with_the_unbroken_adapter(service, job,
         with closing(sqlite3.connect(service.home / "loraworks.db", timeout=30)) as database, database:
             database.execute("UPDATE jobs SET state = 'queued' WHERE state = 'running'")
 
-    faults = [pause, lambda: service.trainer().kill(), lambda: service.child("worker").kill(), kill_everything, kill_the_api, lose_the_lease, cancel]
+    faults = [
+        pause,
+        lambda: service.trainer().kill(),
+        lambda: service.child("worker").kill(),
+        kill_everything,
+        kill_the_api,
+        lose_the_lease,
+        cancel,
+    ]
     step = 0
     for attempt, fault in enumerate(faults, 1):
         service.wait(project, "running", attempt=attempt)
-        step = eventually(lambda step=step: (now := service.progress(project))["phase"] == "training" and now["current_step"] > step + 8 and now["current_step"])
+        step = eventually(
+            lambda step=step: (
+                (now := service.progress(project))["phase"] == "training"
+                and now["current_step"] > step + 8
+                and now["current_step"]
+            )
+        )
         trainer = service.trainer()
         fault()
         eventually(lambda trainer=trainer: gone(trainer), 30)

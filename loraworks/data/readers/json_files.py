@@ -101,7 +101,7 @@ def _is_wrapper(cursor: "_Cursor", reading: Reading) -> bool:
     """Whether the object at the cursor is no row itself, but has the rows under one of its keys."""
     keys: list[str] = []
     try:
-        for key in cursor.keys():
+        for key in cursor.members():
             if cursor.at_list_of_objects():
                 cursor.take("[")
                 first = cursor.value()
@@ -118,7 +118,7 @@ def _is_wrapper(cursor: "_Cursor", reading: Reading) -> bool:
 
 def _wrapped(cursor: "_Cursor") -> Iterator[Row]:
     found = None
-    for key in cursor.keys():
+    for key in cursor.members():
         if not cursor.at_list_of_objects():
             cursor.value()
         elif found is None:
@@ -187,7 +187,7 @@ class _Cursor:
             self._fill()
         return self._buffer[self._at + 1 : self._at + 4096].lstrip().startswith("{")
 
-    def keys(self) -> Iterator[str]:
+    def members(self) -> Iterator[str]:
         """An object's keys. The caller reads each value before asking for the next key."""
         self.take("{")
         while not self.take("}"):

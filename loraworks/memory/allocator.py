@@ -1,0 +1,64 @@
+"""Steering glibc's allocator, which holds a CPU's tensors. With another C library, this does nothing."""
+
+import ctypes
+import platform
+from functools import cache
+
+from loraworks.memory.host import mapped_data
+from loraworks.sizes import KIB, MIB
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_LARGE = 128 * KIB
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    libc.malloc.argtypes = [ctypes.c_size_t]
+    libc.free.argtypes = [ctypes.c_void_p]
+    return libc
+
+
+class Allocator:
+    def __init__(self) -> None:
+        self.keeping = False
+        self._plugs: list[int] = []
+
+    def keep_freed_memory(self, keep: bool) -> None:
+        """By default glibc maps and unmaps each large tensor, and page faults take a third of a step."""
+        if (libc := _glibc()) and keep != self.keeping:
+            self.keeping = keep
+            libc.mallopt(_M_MMAP_MAX, 0 if keep else 65_536)
+            libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else _LARGE)
+
+    def trim(self) -> None:
+        """Give free pages back. Free stretches inside the heap stay mapped, as holes."""
+        if libc := _glibc():
+            libc.malloc_trim(0)
+
+    def plug_holes(self) -> None:
+        """Allocate the heap's large holes, and never touch them.
+
+        RLIMIT_DATA counts a hole though it is not resident, and does not see it fill up again. Once
+        they are plugged, the cap can be raised by their size and is exact again.
+        """
+        if not (libc := _glibc()):
+            return
+        keeping, size = self.keeping, 64 * MIB
+        self.keep_freed_memory(False)  # so that a miss is unmapped again
+        while size >= _LARGE:
+            mapped = mapped_data()
+            address = libc.malloc(size)
+            if address and mapped_data() == mapped:
+                self._plugs.append(address)
+            else:
+                libc.free(address)
+                size //= 2
+        self.keep_freed_memory(keeping)
+
+    def unplug(self) -> None:
+        while self._plugs and (libc := _glibc()):
+            libc.free(self._plugs.pop())
