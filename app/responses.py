@@ -77,7 +77,8 @@ def add_error_handlers(app: FastAPI) -> None:
         if isinstance(error.__cause__, LoraworksError):
             return error_response(error.__cause__)
         ours = InputError(
-            f"{request.method} {request.url.path}: {str(error.detail).rstrip('.')}. The routes are listed at /docs."
+            f"{request.method} {request.url.path}: {str(error.detail).rstrip('.')}. "
+            "The routes are listed at /docs."
         )
         ours.status = error.status_code
         ours.code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, ours.code)

@@ -89,7 +89,10 @@ def main() -> None:
             run = alone(work, path, arguments.model)
             line = f"{name}: {run['seconds']:.1f} s, {run['tokens'] / run['seconds']:,.0f} tokens a second"
             if work is prepared:
-                line += f", {run['rows']:,} rows, peak {run['peak'] / 1e6:.0f} MB, from the cache: {run['from_cache']}"
+                line += (
+                    f", {run['rows']:,} rows, peak {run['peak'] / 1e6:.0f} MB, "
+                    f"from the cache: {run['from_cache']}"
+                )
             print(line, flush=True)
 
 

@@ -74,7 +74,8 @@ def main() -> None:
 
     base = results["loraworks"]
     print(
-        "| trainer | seconds a step: median (range) | against loraworks | peak MiB | first, last loss | largest loss gap |"
+        "| trainer | seconds a step: median (range) | against loraworks | peak MiB | first, "
+        "last loss | largest loss gap |"
     )
     print("|---|---|---|---|---|---|")
     for name, run in results.items():
@@ -83,7 +84,8 @@ def main() -> None:
         gap = max(abs(theirs / mine - 1) for theirs, mine in zip(losses, base["losses"], strict=True))
         print(
             f"| {name} | {statistics.median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f}) "
-            f"| {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | {run['peak'] // 1024:,} "
+            f"| {statistics.median(ratios):.2f} ({min(ratios):.2f} "
+            f"to {max(ratios):.2f}) | {run['peak'] // 1024:,} "
             f"| {losses[0]:.4f}, {losses[-1]:.4f} | {gap:.2%} |"
         )
 

@@ -147,7 +147,8 @@ class Setup:
         )
         runtime = before + 256 * MIB  # kernels, their caches and the check of the fast path are yet to come
         why = (
-            f"({format_size(weights)} for weights and optimiser, {format_size(runtime)} for the runtime, and an "
+            f"({format_size(weights)} for weights and optimiser, {format_size(runtime)} for the runtime, "
+            "and an "
             f"estimated {format_size(activations)} for its longest example)"
         )
         fixes = ["lower rank or max_seq_length"] if before + weights <= meter.budget else []

@@ -114,6 +114,9 @@ def test_the_public_surface_is_deliberate():
 
 def test_training_needs_none_of_the_service_or_the_file_libraries(settings, tmp_path):
     absent = ["sqlalchemy", "fastapi", "openpyxl", "pyarrow", "datasets", "bitsandbytes", "alembic"]
-    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); import loraworks; loraworks.train({settings}, {str(tmp_path)!r})"
+    script = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent})); import loraworks; "
+        f"loraworks.train({settings}, {str(tmp_path)!r})"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)
     assert (tmp_path / "lora_model.safetensors").exists()

@@ -153,7 +153,10 @@ class _Watch:
         )
         for_memory = not hung and bool(by_kernel or under_cap)
         if hung:
-            cause = f"the trainer reported nothing for {self._settings.hang_seconds:g} seconds (LORAWORKS_HANG_SECONDS)."
+            cause = (
+                f"the trainer reported nothing for {self._settings.hang_seconds:g} "
+                "seconds (LORAWORKS_HANG_SECONDS)."
+            )
         else:
             how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             cause = f"the trainer {how}{', probably for memory' if for_memory else ''}."

@@ -51,7 +51,7 @@ def show_log() -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yields a function that takes the progress fields. Where there is no terminal, it prints a line a tenth."""
+    """Yields a function that takes the progress fields. With no terminal, it prints a line a tenth."""
     columns = (
         TextColumn("{task.description:<10}"),
         BarColumn(20),
@@ -81,12 +81,17 @@ def plan_facts(plan: Mapping[str, Any]) -> dict[str, object]:
         "Device": f"{plan['device']}, {plan['mixed_precision'].replace('no', 'fp32')}",
         "Parameters": f"{trainable:,} trainable of {total:,} ({trainable / total:.2%})",
         "Steps": f"{plan['total_steps']} of {plan['examples_per_step']} examples",
-        "Peak memory": f"{format_size(plan['peak_memory_bytes'])} of {format_size(plan['memory_budget_bytes'])}",
+        "Peak memory": (
+            f"{format_size(plan['peak_memory_bytes'])} of {format_size(plan['memory_budget_bytes'])}"
+        ),
     }
     if not plan["fits"]:
         return facts | {"Why": plan["reason"]}
     checkpointing = "with" if plan["gradient_checkpointing"] else "no"
-    split = f"up to {plan['micro_batch_tokens']} tokens a pass, {checkpointing} gradient checkpointing. {plan['reason']}"
+    split = (
+        f"up to {plan['micro_batch_tokens']} tokens a pass, {checkpointing} gradient checkpointing. "
+        f"{plan['reason']}"
+    )
     return facts | {
         "Split": split,
         "Fast path": f"{'on' if plan['fast_path']['used'] else 'off'}. {plan['fast_path']['reason']}",

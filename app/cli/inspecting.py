@@ -129,10 +129,17 @@ def _show_report(report: Mapping[str, Any]) -> None:
     ]
     display.show_facts(
         {
-            "Sequences": f"{report['train_sequences']:,} to train on, {report['held_out_sequences']:,} held out",
+            "Sequences": (
+                f"{report['train_sequences']:,} to train on, {report['held_out_sequences']:,} held out"
+            ),
             "Tokens": f"{trained:,} trained of {total:,} ({trained / total:.0%})",
-            "Truncated": f"{report['truncated']:,} ({report['truncated_share']:.1%}), at {report['max_seq_length']:,} tokens",
-            "Duplicates": f"{report['duplicates']:,}; {report['held_out_overlap']:,} held out and also trained on",
+            "Truncated": (
+                f"{report['truncated']:,} ({report['truncated_share']:.1%}), "
+                f"at {report['max_seq_length']:,} tokens"
+            ),
+            "Duplicates": (
+                f"{report['duplicates']:,}; {report['held_out_overlap']:,} held out and also trained on"
+            ),
             "Lengths": "\n".join(
                 [f"{lengths['min']} to {lengths['max']} tokens, median {lengths['median']}", *bars]
             ),

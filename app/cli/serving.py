@@ -31,7 +31,8 @@ def migrated() -> tuple[Settings, Database]:
 def serve(host: str, port: int, with_worker: bool) -> None:
     if not is_loopback(host):
         raise InputError(
-            f"The API has no keys yet, so it listens on loopback only, not on {host}. To reach it from another "
+            f"The API has no keys yet, so it listens on loopback only, not on {host}. "
+            "To reach it from another "
             f"machine, forward the port: ssh -L {port}:127.0.0.1:{port} SERVER."
         )
     settings, database = migrated()

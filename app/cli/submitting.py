@@ -32,7 +32,8 @@ class Api:
             response = self._client.request(method, f"{self._url}/api/v1{path}", **options)
         except (httpx.TransportError, httpx.InvalidURL) as error:
             raise InputError(
-                f"No service answers at {self._url} ({first_line(error)}). Start `loraworks serve`, or set --url."
+                f"No service answers at {self._url} ({first_line(error)}). Start `loraworks serve`, "
+                "or set --url."
             ) from None
         if response.is_success:
             return response

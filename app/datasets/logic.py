@@ -90,7 +90,8 @@ def report(context: Context, spec: Spec) -> dict[str, Any]:
         _reports_at_once.release()
     if event is None:
         raise TooLargeError(
-            f"The data was not ready after {time.monotonic() - started:.0f} seconds. Use `loraworks data` on the server."
+            f"The data was not ready after {time.monotonic() - started:.0f} seconds. "
+            "Use `loraworks data` on the server."
         )
     if event["event"] == "error":
         raise error_from_code(event["code"], event["message"], event["param"])

@@ -30,7 +30,8 @@ def uploads_of(session: Session, home: Path, spec: Spec) -> dict[str, tuple[str,
     for missing in (name for name in wanted if name not in found):
         param = "eval_dataset_id" if missing == spec.eval_dataset_id else "dataset_id"
         raise SpecError(
-            f'{param} "{missing}" is not an upload. Send the file to POST /api/v1/datasets, and use the id in the answer.',
+            f'{param} "{missing}" is not an upload. Send the file to POST /api/v1/datasets, '
+            "and use the id in the answer.",
             param,
         )
     return found

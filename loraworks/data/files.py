@@ -29,7 +29,9 @@ _TEXT_READERS = {
 }
 _SUFFIXES = {*_TEXT_READERS, ".xlsx", ".parquet", ".gz", ".zip"}
 _REFUSED = {
-    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`, or download the file itself",
+    b"version https://git-lfs": (
+        "a Git LFS pointer, not the data. Run `git lfs pull`, or download the file itself"
+    ),
     b"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as xlsx or CSV, with no password",
     b"%PDF": "a PDF. Extract its text first",
     **dict.fromkeys(

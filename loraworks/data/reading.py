@@ -96,7 +96,8 @@ class RecordReader:
         kinds = {shape.split()[0] for shape in tally.shapes}
         if markers(self._spec) and not kinds & {"text", "preference"}:
             tally.note(
-                f"{name} has no text to read as a transcript, so user_marker and assistant_marker were not used."
+                f"{name} has no text to read as a transcript, "
+                "so user_marker and assistant_marker were not used."
             )
         if kinds <= {"text", "tokens"} and not markers(self._spec):
             for setting in ("system_prompt", "chat_template"):

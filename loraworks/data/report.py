@@ -97,7 +97,8 @@ def _notes(data: Prepared, report: dict[str, Any]) -> list[str]:
         notes += data.template.notes + data.template.notes_on(data.forms_used)
     if report["truncated"]:
         notes.append(
-            f"{report['truncated']} sequence(s) were cut at max_seq_length, {report['max_seq_length']} tokens, "
+            f"{report['truncated']} sequence(s) were cut at max_seq_length, {report['max_seq_length']} "
+            "tokens, "
             "and lose their end. Raise it, or set overlong=drop."
         )
     if report["held_out_overlap"]:

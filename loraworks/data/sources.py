@@ -79,7 +79,8 @@ def find_source(dataset: Dataset, uploads: Uploads) -> Source:
     if dataset.id:
         if dataset.id not in uploads:
             raise SpecError(
-                f'The dataset id "{dataset.id}" names an upload, which only the service has. Use dataset_path.',
+                f'The dataset id "{dataset.id}" names an upload, which only the service has. '
+                "Use dataset_path.",
                 "dataset_id",
             )
         stored, name = uploads[dataset.id]

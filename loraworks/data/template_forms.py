@@ -48,7 +48,8 @@ TOOLS = r"""{%- set lw = namespace(turns=[], text='', after_tool=false) -%}
 {%- set lw.after_tool = m['role'] == 'tool' -%}
 {%- endfor -%}
 {%- if tools -%}
-{%- set lw.text = 'You can call these tools:\n<tools>\n' + (tools | map('tojson') | join('\n')) + '\n</tools>' -%}
+{%- set lw.text = 'You can call these tools:\n<tools>\n' + (tools | map('tojson') | join('\n'))
+    + '\n</tools>' -%}
 {%- if lw.turns and lw.turns[0]['role'] == 'system' -%}
 {%- set lw.text = lw.turns[0]['content'] + '\n\n' + lw.text -%}{%- set lw.turns = lw.turns[1:] -%}
 {%- endif -%}

@@ -17,8 +17,12 @@ _USER, _ANSWER, _EXTRA, _MORE = "lwQuestion", "lwAnswer", "lwExtra", "lwMore"
 _ASKED: Message = {"role": "user", "content": _USER}
 _ANSWERED: Message = {"role": "assistant", "content": _ANSWER}
 _NOTES = {
-    "reasoning": "The chat template has no place for reasoning, so it is written in <think> tags before the answer.",
-    "tools": "The chat template has no place for tools, so tools, calls and replies are written in a text form.",
+    "reasoning": (
+        "The chat template has no place for reasoning, so it is written in <think> tags before the answer."
+    ),
+    "tools": (
+        "The chat template has no place for tools, so tools, calls and replies are written in a text form."
+    ),
     "system": "The chat template has no system role, so the system prompt opens the first user turn.",
 }
 

@@ -185,12 +185,14 @@ class Encoder:
         for sequence in found:
             if (highest := max(sequence.ids, default=0)) >= self._vocabulary.size:
                 raise RowError(
-                    f"it has the token id {highest}, outside the model's vocabulary of {self._vocabulary.size}."
+                    f"it has the token id {highest}, outside the model's vocabulary of "
+                    f"{self._vocabulary.size}."
                 )
             if len(sequence.ids) > longest:
                 if policy == "error":
                     raise RowError(
-                        f"it has {len(sequence.ids)} tokens, above max_seq_length, {longest}. Raise that, or set "
+                        f"it has {len(sequence.ids)} tokens, above max_seq_length, {longest}. Raise that, "
+                        "or set "
                         "overlong to truncate or drop."
                     )
                 if policy == "drop":

@@ -135,7 +135,8 @@ class Loop:
         if self._skips_in_a_row >= _SKIPS_IN_A_ROW or (step == self.order.total_steps and nothing_to_export):
             kept = f"The checkpoint of step {self._saved_step} is kept. " if self._saved_step else ""
             raise TrainingError(
-                f"The loss or its gradients have been NaN or infinite since step {step - self._skips_in_a_row + 1}. "
+                "The loss or its gradients have been NaN or infinite since step "
+                f"{step - self._skips_in_a_row + 1}. "
                 f"{kept}Lower learning_rate, or set mixed_precision to bf16 or no."
             )
 

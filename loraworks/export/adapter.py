@@ -87,7 +87,8 @@ def _check(model: Any, ids: torch.Tensor, folder: Path, single: Path) -> dict[st
     }
     if failed := [fault for fault, holds in checks.items() if not holds]:
         raise TrainingError(
-            f"The adapter was not published: loaded back with PEFT, its {failed[0]}. The checkpoints are kept. "
+            f"The adapter was not published: loaded back with PEFT, its {failed[0]}. "
+            "The checkpoints are kept. "
             "If training diverged, lower learning_rate."
         )
     return {"passed": True, "tensors": len(in_file), "max_logit_difference": difference}

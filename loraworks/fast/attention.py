@@ -128,7 +128,7 @@ def _by_token(rows: torch.Tensor, group: int) -> torch.Tensor:
 
 
 class _BlockedAttention(torch.autograd.Function):
-    """Keeps the softmax of short blocks only, and works out the rest again, so memory is linear in the length."""
+    """Keeps the softmax of short blocks only, and redoes the rest, so memory is linear in the length."""
 
     @staticmethod
     def forward(

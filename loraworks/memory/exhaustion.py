@@ -10,7 +10,7 @@ KERNEL_FAILURES = (
     "could not create a primitive",
     "could not execute a primitive",
     "could not construct a memory",
-    "mkldnn_matmul failed",
+    " failed, switching to",
 )
 _SIGNS = (
     "out of memory",

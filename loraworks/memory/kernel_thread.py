@@ -25,7 +25,7 @@ def on_kernel_thread(work: Callable[[], T]) -> T:
     enabled = torch.backends.mkldnn.enabled
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", "mkldnn_matmul failed")
+            warnings.filterwarnings("error", ".* failed, switching to")
             if _replacement is None:
                 return work()
             return _replacement.submit(_with_gradients, torch.is_grad_enabled(), work).result()

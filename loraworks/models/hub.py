@@ -51,7 +51,10 @@ def _explained(name: str, what: str, error: BaseException) -> str:
             "not answer or refused. Check its spelling, the network and HF_TOKEN, or use a local folder."
         )
     if "trust_remote_code" in str(error):
-        return f'base_model "{name}" needs its own code to be run, which is not allowed. Use a model that transformers knows.'
+        return (
+            f'base_model "{name}" needs its own code to be run, which is not allowed. '
+            "Use a model that transformers knows."
+        )
     return (
         f'Cannot load the {what} of base_model "{name}": {first_line(error)}. It needs config.json, a '
         "tokenizer and safetensors weights, as save_pretrained writes them."

@@ -19,7 +19,8 @@ def service(tmp_path_factory):
 
 def refusal(response, status):
     assert response.status_code == status, response.text
-    assert set(error := response.json()["error"]) == {"message", "type", "param", "code"}
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
     return error
 
 

@@ -146,7 +146,7 @@ def test_a_long_text_is_read_whole_in_pieces(tmp_path, monkeypatch):
 
 
 def test_another_script_needs_its_encoding_named(tmp_path):
-    path = saved(tmp_path, "a.csv", "q,a\nГде выход?,Слева\n".encode("cp1251"))
+    path = saved(tmp_path, "a.csv", samples.table(rows=[("Где выход?", "Слева")]).encode("cp1251"))
     with pytest.raises(DataError, match="encoding=cp1251"):
         read(path)
     assert read(path, encoding="cp1251")[0] == [tiny.chat("Где выход?", "Слева")]

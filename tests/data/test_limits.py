@@ -26,10 +26,10 @@ def declaring(size, count):
 
 
 def swollen_workbook():
-    with zipfile.ZipFile(file := io.BytesIO(samples.FILES["book.xlsx"]), "a", zipfile.ZIP_DEFLATED) as book:
-        with book.open("xl/filler.xml", "w") as member:
-            for _ in range(300):
-                member.write(b" " * MIB)
+    file = io.BytesIO(samples.FILES["book.xlsx"])
+    with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as book, book.open("xl/filler.xml", "w") as member:
+        for _ in range(300):
+            member.write(b" " * MIB)
     return file.getvalue()
 
 

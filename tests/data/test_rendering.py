@@ -167,7 +167,8 @@ def test_tools_use_the_templates_own_place_or_the_text_form(prepared):
     assert data_report(own)["notes"] == []
     data = prepared(templates.GEMMA, [CALLS])
     assert data.vocabulary.tokenizer.decode(data.example(0).ids) == (
-        '<s><turn>user\nYou can call these tools:\n<tools>\n{"type": "function", "function": {"name": "f"}}\n</tools>\n\ntea</turn>\n'
+        '<s><turn>user\nYou can call these tools:\n<tools>\n{"type": "function", '
+        '"function": {"name": "f"}}\n</tools>\n\ntea</turn>\n'
         '<turn>model\n<tool_call>\n{"name": "f", "arguments": {"é": 1}}\n</tool_call>\n'
         '<tool_call>\n{"name": "g", "arguments": {"é": 1}}\n</tool_call></turn>\n'
         "<turn>user\n<tool_response>\nnorth\n</tool_response>\n<tool_response>\ndeck\n</tool_response></turn>\n"

@@ -126,7 +126,8 @@ def _wrapped(cursor: "_Cursor") -> Iterator[Row]:
             yield from _array(cursor)
         else:
             raise DataError(
-                f'{cursor.name} has lists of rows under both "{found}" and "{key}". Save each as a file of its own.'
+                f'{cursor.name} has lists of rows under both "{found}" and "{key}". '
+                "Save each as a file of its own."
             )
     if cursor.peek():
         raise cursor.error(f'more follows the object that holds the rows under "{found}"')

@@ -47,7 +47,10 @@ def table_rows(name: str, unit: str, table: Iterator[Cells], reading: Reading) -
         elif reading.by_position:
             yield Row(name, unit, number, {str(i): cell for i, cell in enumerate(cells, 1)})
         elif _width(cells[len(names) :]):
-            problem = f"it has {len(cells)} cells, but the header has {len(names)}. Quote any cell that holds a separator."
+            problem = (
+                f"it has {len(cells)} cells, but the header has {len(names)}. "
+                "Quote any cell that holds a separator."
+            )
             yield Row(name, unit, number, RowError(problem))
         else:
             padded = chain(cells, [""] * len(names))

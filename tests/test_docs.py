@@ -1,0 +1,31 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tests import tiny
+from tests.data.samples import read
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def test_the_settings_page_is_current():
+    written = subprocess.run(
+        [sys.executable, DOCS / "generate_settings.py"], capture_output=True, text=True, check=True
+    )
+    assert (DOCS / "settings.md").read_text() == written.stdout, "run `make docs`"
+
+
+def test_the_data_page_has_an_example_of_each_shape_that_is_read(tmp_path):
+    blocks = re.findall(r"```json\n(.*?)```", (DOCS / "data.md").read_text(), re.DOTALL)
+    rows = [json.loads(line) for block in blocks for line in block.splitlines()]
+    tallies = [read(tiny.write_jsonl(tmp_path / "a.jsonl", [row]))[1] for row in rows]
+    assert {shape.split()[0] for tally in tallies for shape in tally.shapes} == {
+        "messages",
+        "pair",
+        "preference",
+        "text",
+        "tokens",
+    }
+    assert [note for tally in tallies for note in tally.notes] == []
