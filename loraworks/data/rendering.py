@@ -91,6 +91,8 @@ class Renderer:
 
 
 def _for_template(message: Message) -> Message:
+    if "reasoning_content" in message:  # templates know it by either name
+        message = message | {"thinking": message["reasoning_content"]}
     if "tool_calls" not in message:
         return message
     calls = [

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from loraworks.data import template_forms as forms
 from loraworks.data.records import Message
@@ -31,6 +31,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, supplied: str | None) -> None:
         self.notes: list[str] = []
         self._variables = dict(tokenizer.special_tokens_map)
+        self._contexts: dict[str, dict[str, Any]] = {}
         self._base = supplied or _own_template(tokenizer) or self._plain(tokenizer)
         try:
             closing = self._closing()
@@ -81,14 +82,19 @@ class ChatTemplate:
         return sorted(needs & self._lacks)
 
     def render(self, text: str, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
-        """As `apply_chat_template` does it, in Jinja's sandbox."""
+        """As `apply_chat_template` does it, in Jinja's sandbox, but without copying the messages first.
+
+        That copy costs as much as the rendering. tests/data/test_rendering.py holds the two equal.
+        """
         try:
-            rendered, _ = render_jinja_template(
-                [messages], tools=tools, chat_template=text, add_generation_prompt=prompt, **self._variables
-            )
+            template = _compile_jinja_template(text)
+            given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompt}
+            if text not in self._contexts:
+                self._contexts[text] = dict(template.globals) | self._variables
+            context = template.new_context(self._contexts[text] | given, shared=True)
+            return "".join(template.root_render_func(context))
         except Exception as error:  # a template is a program, and may raise anything
             raise RowError(f"the chat template refuses it ({first_line(error)}).") from None
-        return str(rendered[0])
 
     def _plain(self, tokenizer: Any) -> str:
         if not tokenizer.eos_token:
@@ -116,7 +122,9 @@ class ChatTemplate:
             return None
 
     def _has_reasoning(self) -> bool:
-        return _EXTRA in (self._tried([_ASKED, _ANSWERED | {"reasoning_content": _EXTRA}]) or "")
+        return _EXTRA in (
+            self._tried([_ASKED, _ANSWERED | {"reasoning_content": _EXTRA, "thinking": _EXTRA}]) or ""
+        )
 
     def _has_tools(self) -> bool:
         parameters = {

@@ -8,7 +8,7 @@ from loraworks.memory.host import mapped_data
 from loraworks.sizes import KIB, MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_LARGE = 128 * KIB
+_SMALLEST_HOLE = 16 * KIB
 
 
 @cache
@@ -32,7 +32,7 @@ class Allocator:
         if (libc := _glibc()) and keep != self.keeping:
             self.keeping = keep
             libc.mallopt(_M_MMAP_MAX, 0 if keep else 65_536)
-            libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else _LARGE)
+            libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else 128 * KIB)
 
     def trim(self) -> None:
         """Give free pages back. Free stretches inside the heap stay mapped, as holes."""
@@ -49,7 +49,7 @@ class Allocator:
             return
         keeping, size = self.keeping, 64 * MIB
         self.keep_freed_memory(False)  # so that a miss is unmapped again
-        while size >= _LARGE:
+        while size >= _SMALLEST_HOLE:
             mapped = mapped_data()
             address = libc.malloc(size)
             if address and mapped_data() == mapped:

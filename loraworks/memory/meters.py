@@ -91,7 +91,7 @@ class CpuMeter(Meter):
     """Memory is resident memory. The kernel kills instead of raising, so RLIMIT_DATA is the cap."""
 
     # Library code that is paged in later is resident, but is not counted by RLIMIT_DATA.
-    _CODE_TO_COME = 32 * MIB
+    _CODE_TO_COME = 48 * MIB
     # Below a limit set from outside, as by `ulimit -d`, so that there is room to recover in.
     _ROOM_TO_RECOVER = 192 * MIB
 

@@ -49,6 +49,7 @@ def test_running_out_lets_go_of_the_tensors_and_hides_no_other_error():
 
 _STARVED_KERNEL = """
 import resource, torch
+from loraworks.memory.allocator import Allocator
 from loraworks.memory.exhaustion import unless_out_of_memory
 from loraworks.memory.host import mapped_data
 from loraworks.memory.kernel_thread import on_kernel_thread
@@ -63,6 +64,8 @@ def starved():
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (-1, -1))
 
+Allocator().keep_freed_memory(True)
+torch.ones(2**24)  # leaves room in the heap, so that only a new mapping fails
 x, out = torch.ones(2, 128, 128, dtype=torch.bfloat16)
 multiply(64)
 assert unless_out_of_memory(lambda: on_kernel_thread(starved)) is None
