@@ -47,7 +47,8 @@ def confine(spec: Spec, roots: Sequence[Path]) -> Spec:
         return any(real.is_relative_to(root) for root in roots)
 
     def resolve(value: str, param: str) -> str:
-        path = next((root / value for root in roots if exists(root / value)), None)
+        # The working folder comes last, so that a file there cannot pass as a name on the hub.
+        path = next((folder / value for folder in (*roots, Path.cwd()) if exists(folder / value)), None)
         may_be_on_hub = not param.endswith("path") and HUB_ID.fullmatch(value)
         if path is None and (may_be_on_hub or value in HUB_SHORTHANDS):
             return value

@@ -92,6 +92,13 @@ def test_paths_cannot_leave_the_data_roots(tmp_path, name, path):
         confine(Spec.parse(BASE | {name: path}), [root])
 
 
+def test_a_file_in_the_working_folder_cannot_pass_as_a_hub_name(tmp_path, monkeypatch):
+    (tmp_path / "secret.csv").touch()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SpecError, match="outside the data roots"):
+        confine(Spec.parse({"base_model": "m", "dataset_name": "secret.csv"}), [tmp_path / "root"])
+
+
 def test_a_relative_path_is_found_in_any_root(tmp_path):
     (tmp_path / "b").mkdir()
     (tmp_path / "b/data.jsonl").touch()

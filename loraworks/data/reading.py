@@ -90,6 +90,11 @@ class RecordReader:
         self.raise_faults()
         if tally.dropped.total() >= tally.rows:
             reasons = ", ".join(f"{reason}: {count}" for reason, count in tally.dropped.items())
+            reasons += (
+                ". Raise that setting, or use a model with a longer context"
+                if "max_seq_length" in reasons
+                else ""
+            )
             raise DataError(
                 "\n".join([f"{name} has nothing left to learn from. Dropped: {reasons}.", *tally.invalid])
             )
@@ -132,9 +137,7 @@ class RecordReader:
             options = [o for o in options if o.required == usual.required] or options
             missing = [column for _, column in usual.required if column not in names]
             # A labelled row that lost its label must not pass as plain text.
-            lesser = len(options) == 1 and {c for _, c in options[0].required} < {
-                c for _, c in usual.required
-            }
+            lesser = len(options) == 1 and set(options[0].columns.values()) < set(usual.columns.values())
             if missing and (lesser or not options):
                 raise RowError(f'it has no "{missing[0]}", as the other rows do.')
         if len(options) != 1:

@@ -35,10 +35,7 @@ class Probe:
     gradient_checkpointing: bool
     peak_memory_bytes: int
     seconds: float
-
-    @property
-    def rate(self) -> float:
-        return self.tokens / self.seconds
+    rate: float  # the examples' own tokens a second: padding counts for nothing, a shared prefix for each
 
 
 class Tuner:
@@ -96,7 +93,7 @@ class Tuner:
         for piece in self._pieces(self._task.most_tokens):
             allowed = max(_PROBING_FLOOR_SECONDS, _PROBING_SHARE * self._total_tokens / chosen.rate)
             left = allowed - (time.perf_counter() - started)
-            expected = self._task.cost(piece) / last.rate
+            expected = last.seconds * self._task.cost(piece) / last.tokens
             if expected > left:
                 return chosen, "The job is too short for a larger split to repay measuring it."
             if not (probe := self._probe_larger(piece, last, repeat=self._repeat)):
@@ -159,7 +156,9 @@ class Tuner:
         if seconds is None or peak > meter.budget:
             meter.release()
             return None
-        self._probes.append(Probe(self._task.cost(piece), checkpointing, peak, seconds))
+        self._probes.append(
+            Probe(task.cost(piece), checkpointing, peak, seconds, sum(map(task.length, piece)) / seconds)
+        )
         return self._probes[-1]
 
     def _shortfall(self, checkpointing: bool) -> Shortfall:

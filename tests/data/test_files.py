@@ -88,6 +88,11 @@ def test_a_hub_layout_is_read_by_name_config_and_split(tmp_path, monkeypatch, co
     assert "1 row(s) dropped: blank text" in shorthand.err
     with pytest.raises(DataError, match="dataset_config"):
         read(None, dataset_name="Salesforce/wikitext", dataset_config="other")
+    outside = saved(tmp_path, "secret.parquet", samples.parquet())
+    card = repository / "README.md"
+    card.write_text(card.read_text().replace("pairs-test.parquet", str(outside)))
+    with pytest.raises(DataError, match="Cannot load the dataset"):
+        read(None, dataset_name="Salesforce/wikitext", dataset_config="pairs", dataset_split="test")
 
 
 def test_arrow_does_not_give_a_call_the_keys_of_the_others(tmp_path):

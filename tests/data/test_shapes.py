@@ -137,6 +137,9 @@ def test_each_row_is_read_for_itself_but_a_lost_label_is_a_fault(rows):
     assert rows(PAIR, {"text": "T"}, {"q": "Q", "a": "A"}) == [PAIR, {"text": "T"}, PAIR]
     with pytest.raises(DataError, match='line 1: it has no "label"'):
         rows({"text": "Q"}, {"text": "Q", "label": "A"})
+    whole = {"instruction": "I", "input": "Q", "output": "A"}
+    with pytest.raises(DataError, match='line 3: it has no "instruction"'):
+        rows(whole, whole, {"input": "Q", "output": "A"})
 
 
 @pytest.mark.parametrize(("turns", "between"), [("\n", "\n\n"), ("\n\n", "\n\n\n"), ("\n\n", "\n\n---\n\n")])

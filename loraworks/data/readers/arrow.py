@@ -75,6 +75,10 @@ def open_hub(name: str, config: str | None, split: str | None) -> Any:
 
     datasets.disable_progress_bars()
     try:
+        # A repository's README names its files, and could name any path or URL.
+        for files in (datasets.load_dataset_builder(name, config).config.data_files or {}).values():
+            if stray := next((file for file in files if not _in_repository(str(file), name)), None):
+                raise ValueError(f"it names the file {stray}, which is outside its repository")
         return datasets.load_dataset(name, config, split=split or "train")
     except Exception as error:
         raise DataError(
@@ -82,6 +86,12 @@ def open_hub(name: str, config: str | None, split: str | None) -> Any:
             "dataset_split; for a private or gated dataset, set HF_TOKEN where the trainer runs.",
             "dataset_name",
         ) from None
+
+
+def _in_repository(file: str, name: str) -> bool:
+    if "::" in file or ".." in file.split("/"):
+        return False
+    return file.startswith("hf://datasets/") or Path(file).is_relative_to(Path(name).resolve())
 
 
 def dataset_rows(name: str, dataset: Any) -> Iterator[Row]:
