@@ -12,10 +12,11 @@ import torch
 
 from loraworks.data.order import Order
 from loraworks.data.prepare import Prepared, prepare
+from loraworks.data.reading import refuse_preferences
 from loraworks.data.report import data_report
 from loraworks.data.sources import Uploads
 from loraworks.engine.reporting import Tracker
-from loraworks.errors import DataError, SpecError
+from loraworks.errors import SpecError
 from loraworks.export.samples import encode_prompts
 from loraworks.fast.check import Choice
 from loraworks.memory.exhaustion import unless_out_of_memory
@@ -197,12 +198,7 @@ class Loaded:
 
 def _check_trainable(spec: Spec, data: Prepared) -> None:
     for part in data.parts:
-        if any(shape.startswith("preference") for shape in part.tokens.summary["shapes"]):
-            raise DataError(
-                f"{part.name} holds preference pairs, which cannot be trained on yet. To learn the chosen "
-                "answers alone, set columns.completion=chosen.",
-                "columns",
-            )
+        refuse_preferences(part.name, part.tokens.summary["shapes"])
     if spec.load_best_model_at_end and not len(data.held_out):
         raise SpecError(
             "load_best_model_at_end needs held-out data, and there are too few examples for a split. Set "

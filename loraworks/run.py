@@ -62,11 +62,15 @@ def run_training(
     resume: bool,
     uploads: Uploads | None = None,
     memory_kills: int = 0,
+    may_start_over: bool = False,
 ) -> dict[str, Any]:
-    """Raises `Stopped` if the reporter asks for a pause or a cancel."""
+    """Raises `Stopped` if the reporter asks for a pause or a cancel.
+
+    With `may_start_over`, checkpoints of a run that has since changed are set aside, not refused.
+    """
     with writing_to(output), _owning(output, resume):
         report = unless_out_of_memory(
-            lambda: _run(spec, output, Tracker(reporter), uploads or {}, memory_kills)
+            lambda: _run(spec, output, Tracker(reporter), uploads or {}, memory_kills, may_start_over)
         )
         if report is None:
             raise DoesNotFitError(
@@ -75,12 +79,12 @@ def run_training(
         return report
 
 
-def _run(spec: Spec, output: Path, tracker: Tracker, uploads: Uploads, memory_kills: int) -> dict[str, Any]:
+def _run(
+    spec: Spec, output: Path, tracker: Tracker, uploads: Uploads, memory_kills: int, may_start_over: bool
+) -> dict[str, Any]:
     started = time.monotonic()
     setup = Setup(spec, uploads, tracker)
-    start = Checkpoints(output).latest()
-    if start:
-        _check_same_run(setup, start)
+    start = _starting_point(setup, Checkpoints(output), may_start_over)
     outputs.write_json(
         output / outputs.DATA_REPORT, setup.data_report | {"held_out_rows": held_out_rows(setup.data)}
     )
@@ -163,7 +167,9 @@ def _export(loaded: Loaded, totals: Totals, output: Path) -> dict[str, Any]:
     return result | {"export_check": export_adapter(model, setup.spec, setup.data, result, output)}
 
 
-def _check_same_run(setup: Setup, start: Checkpoint) -> None:
+def _starting_point(setup: Setup, checkpoints: Checkpoints, may_start_over: bool) -> Checkpoint | None:
+    if not (start := checkpoints.latest()):
+        return None
     step = start.state["totals"]["step"]
     if changed := setup.asked.conflicts_with(start.state["spec"]):
         before = start.state["spec"].get(changed[0])
@@ -173,7 +179,12 @@ def _check_same_run(setup: Setup, start: Checkpoint) -> None:
     elif step > setup.order.total_steps:
         problem = f"the run would now end at step {setup.order.total_steps}"
     else:
-        return
+        return start
+    if may_start_over:
+        log.warning("The checkpoint of step %d is set aside, and the run starts over: %s.", step, problem)
+        for earlier in checkpoints.steps():
+            checkpoints.set_aside(earlier, "superseded")
+        return None
     raise ConflictError(
         f"Cannot go on from the checkpoint of step {step}: {problem}. Put that back, or start a new run."
     )

@@ -57,11 +57,8 @@ class _Parent:
 def _train(spec: Spec, parent: _Parent) -> dict[str, Any]:
     from loraworks.run import run_training
 
-    request = parent.request
-    uploads, kills = request["uploads"], request["memory_kills"]
-    run_training(
-        spec, Path(request["output"]), parent.report, resume=True, uploads=uploads, memory_kills=kills
-    )
+    options = {name: parent.request[name] for name in ("uploads", "memory_kills", "may_start_over")}
+    run_training(spec, Path(parent.request["output"]), parent.report, resume=True, **options)
     return {}
 
 

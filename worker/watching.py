@@ -64,6 +64,8 @@ class _Watch:
             uploads = uploads_of(session, settings.home, spec)
         request: dict[str, Any] = {"kind": "train", "spec": spec.model_dump(mode="json"), "uploads": uploads}
         request |= {"output": str(self._folder), "memory_kills": self._job.memory_kills}
+        # A job that is started again may have other data. One that is under way must not lose its steps.
+        request["may_start_over"] = self._job.attempt == 1
         with writing_to(self._folder):
             if not self._take_folder():
                 return lambda session: None

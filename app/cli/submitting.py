@@ -1,5 +1,6 @@
 """`loraworks submit`: a job through a service's REST API."""
 
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,8 @@ class Api:
 
 
 def _absolute(value: str, param: str) -> str:
-    return str(Path(value).absolute()) if exists(Path(value)) else value
+    path = Path(os.path.expanduser(value))  # noqa: PTH111 (Path's raises on an unknown user)
+    return str(path.absolute()) if exists(path) else value
 
 
 def submit_job(spec: Spec, url: str, wait: bool, output: Path | None) -> None:

@@ -74,7 +74,7 @@ def _changed(project: Project, changes: dict[str, Any]) -> Spec:
         name for name in Spec.model_fields if name != "name" and getattr(spec, name) != getattr(before, name)
     ]
     if state == "paused":
-        fixed = spec.conflicts_with(project.spec)
+        fixed = spec.conflicts_with(project.spec) + [name for name in fixed if "dataset" in name]
     if fixed and state not in ("created", "failed", "cancelled"):
         advice = (
             "Create a new project." if state == "completed" else "Cancel it first, or create a new project."

@@ -147,6 +147,18 @@ def _finished(record: Record, values: Values, spec: DataSpec) -> Record:
         record.tools = read_tools(values["tools"])
     turns = record.turns()
     check_length(turns)
+    for number, message in enumerate(turns, 1):
+        if message.get("weight") == 0:
+            if spec.train_on == "all":
+                raise RowError(
+                    f"message {number} has the weight 0, but train_on=all trains every turn. Change one."
+                )
+        elif (
+            message["role"] == "assistant" and not message["content"].strip() and "tool_calls" not in message
+        ):
+            raise RowError(
+                f"message {number} is an empty answer, which would teach the model to say nothing."
+            )
     if spec.train_on != "all" and not any(message["role"] == "assistant" for message in turns):
         raise RowError(NO_ANSWER)
     return record

@@ -141,7 +141,7 @@ def _read_text_format(file: File, reading: Reading) -> Iterator[Row]:
     if reader is read_text and suffix not in (".md", ".markdown"):
         if re.match(r'\s*(\[\s*)?\{\s*"', start):
             reader = read_json
-        elif reading.by_position or has_header(file, encoding, reading):
+        elif reading.by_position or (not reading.markers and has_header(file, encoding, reading)):
             reader = read_delimited
     yield from reader(file, encoding, reading)
 

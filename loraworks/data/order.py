@@ -31,8 +31,7 @@ def settle_batch_size(spec: Spec, examples: int) -> int:
     """`auto` looks at the data alone: small sets need more steps, large ones gain from calmer steps."""
     if spec.batch_size != "auto":
         return spec.batch_size
-    per_step = 2 if examples < 16 else 4 if examples < 64 else 8 if examples < 20_000 else 32
-    return max(1, per_step // spec.gradient_accumulation_steps)
+    return 2 if examples < 16 else 4 if examples < 64 else 8 if examples < 20_000 else 32
 
 
 class Order:

@@ -92,6 +92,8 @@ def prepare(spec: DataSpec, vocabulary: Vocabulary, uploads: Uploads, cache: Pat
         role = index < len(spec.training_datasets()), dataset.model_dump(mode="json", include={"columns"})
         key = _hash([digest, name, role, settings, lengths, vocabulary.digest()])
         tokens, from_cache = _tokens(root, key, reader, Encoder(spec, vocabulary))
+        if any(part.name == name for part in parts):
+            name = f"{name} ({index + 1})"
         parts.append(Part(name, tokens, digest, from_cache))
     return Prepared(spec, vocabulary, parts)
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -18,6 +18,7 @@ from loraworks.errors import DataError
 from loraworks.spec import Dataset, DataSpec
 
 LISTED_FAULTS = 20
+_CHECKED_BYTES = 64 * 2**20
 _ROWS_THAT_DECIDE_THE_SHAPE = 100
 
 Names = tuple[str, ...]
@@ -109,9 +110,10 @@ class RecordReader:
                 if getattr(self._spec, setting):
                     tally.note(f"{name} has no conversations, so {setting} was not used on it.")
 
-    def _is_header(self, cells: Sequence[str]) -> bool:
+    def _is_header(self, cells: Sequence[str]) -> int:
         named = {part: column for part, column in self._given.items() if isinstance(column, str)}
-        return bool(readings([cell for cell in cells if 0 < len(cell) < 200], named))
+        shapes = readings([cell for cell in cells if 0 < len(cell) < 200], named)
+        return max((len(shape.required) for shape in shapes), default=0)
 
     def _usual_shape(self, head: list[Row]) -> Shape | None:
         """The commonest reading among the first rows. It settles rows that are unclear alone."""
@@ -215,7 +217,18 @@ def check_data(spec: DataSpec, uploads: Uploads, seconds: float) -> None:
     """Refuse the faults that reading the spec's files for a short while shows."""
     deadline = time.monotonic() + seconds
     for reader in record_readers(spec, uploads):
-        if isinstance(reader.source, FileSource):
+        # An archive is unpacked whole before its first row, so a large file is left to the job.
+        if isinstance(reader.source, FileSource) and reader.source.size() <= _CHECKED_BYTES:
             if all(time.monotonic() < deadline for _ in reader):
                 reader.finish()
             reader.raise_faults()
+            refuse_preferences(reader.source.name, reader.tally.shapes)
+
+
+def refuse_preferences(name: str, shapes: Iterable[str]) -> None:
+    if any(shape.startswith("preference") for shape in shapes):
+        raise DataError(
+            f"{name} holds preference pairs, which cannot be trained on yet. To learn the chosen answers "
+            "alone, set columns.completion=chosen.",
+            "columns",
+        )

@@ -62,7 +62,7 @@ class Reading:
     """What the settings mean to a reader."""
 
     tally: Tally
-    is_header: Callable[[Sequence[str]], bool]
+    is_header: Callable[[Sequence[str]], int]  # how many of these names make a shape; 0 if none do
     by_position: bool = False
     encoding: str | None = None
     markers: tuple[str, str] | None = None

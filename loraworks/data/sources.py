@@ -41,6 +41,9 @@ class FileSource:
         for path, name in self._files(reading.tally):
             yield from read_file(path, name, reading)
 
+    def size(self) -> int:
+        return sum(path.stat().st_size for path, _ in self._files(Tally()))
+
     def digest(self) -> str:
         files = self._files(Tally())
         return _digest([path for path, _ in files], [name.removeprefix(self.name) for _, name in files])

@@ -95,14 +95,17 @@ class Checkpoints:
         log.warning("The checkpoint of step %d is damaged, and is not used.", step)
         return None
 
+    def set_aside(self, step: int, why: str) -> None:
+        aside = self._root / f"{why}-{self._folder(step).name}"
+        outputs.remove(aside)
+        self._folder(step).rename(aside)
+
     def latest(self) -> Checkpoint | None:
         """The newest whole one. Damaged ones are set aside, so that pruning does not count them."""
         for step in reversed(self.steps()):
             if checkpoint := self.open(step):
                 return checkpoint
-            aside = self._root / f"damaged-{self._folder(step).name}"
-            outputs.remove(aside)
-            self._folder(step).rename(aside)
+            self.set_aside(step, "damaged")
         return None
 
 

@@ -89,6 +89,8 @@ class Loop:
         if start:
             self._restore(start)
             log.info("Going on from the checkpoint of step %d.", self.totals.step)
+            if len(self.held_out) and self.totals.step == self.order.total_steps:
+                self._evaluate(self.totals.step)  # the run may have been shortened to end here
         elif len(self.held_out):
             self.tracker.update(phase="evaluating")
             loss = self.stepper.evaluate(self.held_out, self.tracker.update)

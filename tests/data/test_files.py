@@ -142,6 +142,24 @@ def test_a_table_with_no_header_is_read_by_position(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_row_that_starts_with_a_list_of_objects_is_no_wrapper(tmp_path, count):
+    tools = {"tools": [{"type": "function", "function": {"name": "f"}}]} | tiny.chat("q", "a")
+    assert read(saved(tmp_path, "a.jsonl", samples.jsonl([tools] * count)))[0] == [tools] * count
+    passages = samples.jsonl([{"found": [{"text": "x"}], "q": "q", "a": "a"}] * count)
+    assert read(saved(tmp_path, "a.jsonl", passages))[0] == [tiny.chat("q", "a")] * count
+
+
+def test_one_known_word_in_a_row_does_not_make_a_header(tmp_path):
+    path = saved(tmp_path, "a.csv", "utterance,intent\nCall mum,call\nWrite to her,text\nPlay jazz,music\n")
+    with pytest.raises(DataError, match='"utterance", "intent"'):
+        read(path)
+    assert len(read(path, columns={"prompt": 1, "completion": 2})[0]) == 4
+    prose = "Text, images and sound\nOne, two, three.\n"
+    assert read(saved(tmp_path, "a.txt", prose))[0] == [{"text": prose}]
+    assert "no name" in read(saved(tmp_path, "b.csv", "q,a,\nHi,Hello, there\n"))[1].notes[0]
+
+
 def test_a_long_text_is_read_whole_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(plain_text, "PIECE_CHARS", 50)
     text = "# Title\n\n" + "word " * 40 + "\n" + "x" * 120 + "\nend\n"
@@ -154,7 +172,8 @@ def test_another_script_needs_its_encoding_named(tmp_path):
     path = saved(tmp_path, "a.csv", samples.table(rows=[("Где выход?", "Слева")]).encode("cp1251"))
     with pytest.raises(DataError, match="encoding=cp1251"):
         read(path)
-    assert read(path, encoding="cp1251")[0] == [tiny.chat("Где выход?", "Слева")]
+    saved(tmp_path, "b.csv", path.read_text("cp1251"))  # the same in UTF-8
+    assert read(tmp_path, encoding="cp1251")[0] == [tiny.chat("Где выход?", "Слева")] * 2
 
 
 @pytest.mark.parametrize(

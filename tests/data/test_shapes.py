@@ -126,6 +126,8 @@ def test_each_shape_becomes_its_record(rows, row, settings, record):
         ({"input_ids": [4, 5, 6], "labels": [5, 6, -100]}, {}, "not shifted"),
         ({"messages": [USER, ANSWER | {"weight": 0.5}]}, {}, "message 2 has the weight 0.5"),
         ({"chosen": "A", "rejected": "B"}, {}, "no prompt"),
+        (tiny.chat("Q", " "), {}, "message 2 is an empty answer"),
+        ({"messages": [USER, ANSWER | {"weight": 0}]}, {"train_on": "all"}, "train_on=all"),
     ],
 )
 def test_an_unclear_or_bad_row_is_refused(rows, row, settings, words):
@@ -151,6 +153,11 @@ def test_a_transcript_file_is_cut_into_conversations(tmp_path, turns, between):
         {"messages": [USER, ANSWER] * 2},
         tiny.chat("Q", "one\n\ntwo"),
     ]
+
+
+def test_text_after_a_rule_is_the_next_conversations_system_turn(tmp_path):
+    (tmp_path / "a.txt").write_text("S\nHuman: Q\nBot: A\n---\n" * 2)
+    assert read(tmp_path / "a.txt", **MARKERS)[0] == [{"messages": [SYSTEM, USER, ANSWER]}] * 2
 
 
 def test_rows_of_any_structure_give_only_our_errors(tmp_path, command, llama):

@@ -56,6 +56,16 @@ def test_a_resumed_run_equals_an_unbroken_one(settings, tmp_path, change):
     assert resumed["eval_loss_before"] == unbroken["eval_loss_before"]
 
 
+def test_a_run_shortened_to_its_checkpoint_reports_that_steps_loss(settings, tmp_path):
+    job = settings | {"lr_scheduler": "constant", "eval_steps": 2}
+    pause(job, tmp_path / "cut", 3)
+    cut = loraworks.train(job | {"max_steps": 3}, tmp_path / "cut", resume=True)
+    assert (
+        cut["eval_loss_after"]
+        == loraworks.train(job | {"max_steps": 3}, tmp_path / "short")["eval_loss_after"]
+    )
+
+
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(settings, tmp_path):
     job, broken = settings | {"save_steps": 2, "eval_fraction": 0}, tmp_path / "broken"
     loraworks.train(job, tmp_path / "unbroken")

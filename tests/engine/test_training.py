@@ -115,8 +115,8 @@ def test_norms_and_biases_do_not_decay(settings):
 
 def test_fp16_overflow_steps_are_skipped_and_counted(settings, tmp_path):
     rows = [
-        tiny.chat(tiny.WORDS[i], "") for i in range(12)
-    ]  # one trained token, so the scaled gradient is large
+        tiny.chat(tiny.WORDS[i], "a") for i in range(12)
+    ]  # two trained tokens, so the scaled gradient is large
     job = {"dataset_path": tiny.write_jsonl(tmp_path / "a.jsonl", rows), "batch_size": 1, "max_steps": 16}
     report = loraworks.train(settings | job | {"mixed_precision": "fp16"}, tmp_path / "run")
     skipped = [line for line in tiny.read_jsonl(tmp_path / "run/metrics.jsonl") if line.get("skipped")]

@@ -169,6 +169,18 @@ def test_cancel_ends_even_a_trainer_that_does_not_listen(service, job, phase):
     assert gone(trainer)
 
 
+def test_a_project_started_again_with_other_data_starts_over(service, job, tmp_path):
+    project = service.run(job)
+    service.wait(project, step=10)
+    service.act(project, "cancel")
+    service.wait(project, "cancelled")
+    changes = {"dataset_path": tiny.write_jsonl(tmp_path / "b.jsonl", tiny.conversations(9)), "max_steps": 2}
+    service.http.patch(f"/projects/{project}", json=changes)
+    service.act(project, "start")
+    assert service.wait(project, "completed")["current_step"] == 2
+    assert "starts over: the data has changed" in service.http.get(f"/projects/{project}/logs").text
+
+
 def test_a_trainer_that_dies_under_its_cap_comes_back_with_a_smaller_plan(service, job):
     project = service.run(job | {"memory_limit": "4GiB", "max_steps": 120})
     service.wait(project, step=10)

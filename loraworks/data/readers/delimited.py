@@ -36,7 +36,7 @@ def has_header(file: File, encoding: str, reading: Reading) -> bool:
     """Whether a file with no telling name starts with a header of several columns that we know."""
     with open_text(file, encoding) as text:
         line = text.readline(4096).rstrip("\n").replace('"', "")
-    return any(d in line and len(line) < 200 and reading.is_header(line.split(d)) for d in "\t,;")
+    return any(d in line and len(line) < 200 and reading.is_header(line.split(d)) > 1 for d in "\t,;")
 
 
 def _dialect(file: File, encoding: str, reading: Reading) -> tuple[str, bool]:

@@ -29,10 +29,11 @@ def detect_encoding(file: File, reading: Reading) -> str:
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
-    if reading.encoding:
-        return reading.encoding
-    encoding = _guess_utf16(file.name, head) if b"\0" in head else _guess_narrow(file)
-    if encoding != "utf-8":
+    if b"\0" in head:
+        encoding = reading.encoding or _guess_utf16(file.name, head)
+    else:
+        encoding = _guess_narrow(file, reading.encoding)
+    if encoding not in ("utf-8", reading.encoding):
         reading.tally.note(
             f"{file.name} is not UTF-8, and was read as {encoding}. If that is wrong, set encoding."
         )
@@ -48,7 +49,7 @@ def _guess_utf16(name: str, head: bytes) -> str:
     return "utf-16-le" if odd > even else "utf-16-be"
 
 
-def _guess_narrow(file: File) -> str:
+def _guess_narrow(file: File, given: str | None) -> str:
     """UTF-8, unless the first stretch that is not ASCII is mostly not UTF-8.
 
     A UTF-8 file with a damaged byte stays UTF-8, so that the one row is reported and the others
@@ -59,7 +60,10 @@ def _guess_narrow(file: File) -> str:
     chunk += file.stream.read(MIB)
     file.stream.seek(0)
     text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(chunk, len(chunk) < MIB)
-    if len(_UNDECODED.findall(text)) <= len(_DECODED.findall(text)):
+    bad, good = len(_UNDECODED.findall(text)), len(_DECODED.findall(text))
+    if given and (bad or not good):  # `encoding` covers every file of a job, and some may be UTF-8
+        return given
+    if bad <= good:
         return "utf-8"
     # Western text has an accent here and there. Runs of such bytes are another script.
     runs = re.findall(rb"[\x80-\xff]+", chunk)

@@ -88,8 +88,10 @@ def _layout(name: str, text: IO[str], reading: Reading) -> str:
         text.seek(0)
         first = text.readline(limits.ROW_BYTES).strip(_BLANK)
         return "lines" if isinstance(_line_fields(first), dict) and text.read(64).strip() else "values"
-    if opening == "{" and _is_wrapper(cursor, reading):
-        return "wrapped"
+    if opening == "{" and not _is_row(cursor, reading):
+        text.seek(0)
+        if _has_rows(_Cursor(name, text), reading):
+            return "wrapped"
     text.seek(0)
     starts = (line.rstrip().lstrip("\ufeff") for line in lines(name, text))
     head = list(islice(filter(None, starts), 20))
@@ -97,20 +99,31 @@ def _layout(name: str, text: IO[str], reading: Reading) -> str:
     return "lines" if whole or len(head) < 2 or opening != "{" else "values"
 
 
-def _is_wrapper(cursor: "_Cursor", reading: Reading) -> bool:
-    """Whether the object at the cursor is no row itself, but has the rows under one of its keys."""
-    keys: list[str] = []
+def _is_row(cursor: "_Cursor", reading: Reading) -> bool:
+    """Whether the object at the cursor is one of several, or has a shape of its own."""
     try:
-        for key in cursor.members():
+        value = cursor.value()
+    except DataError:  # broken, or too large for a row
+        return False
+    keys = [
+        k
+        for k, v in value.items()
+        if not (isinstance(v, list) and v and isinstance(v[0], dict)) or _is_message(v[0])
+    ]
+    return bool(cursor.peek() or reading.is_header(keys))
+
+
+def _has_rows(cursor: "_Cursor", reading: Reading) -> bool:
+    """Whether the object at the cursor has a list of rows under one of its keys."""
+    try:
+        cursor.peek()
+        for count, key in enumerate(cursor.members()):
             if cursor.at_list_of_objects():
                 cursor.take("[")
                 first = cursor.value()
-                is_row = isinstance(first, dict) and not _is_message(first)
-                return is_row and (reading.is_header(list(first)) or not (keys or reading.is_header([key])))
-            keys.append(key)
+                only_list = count == 0 and key not in ("tools", "functions") and not reading.is_header([key])
+                return not _is_message(first) and bool(reading.is_header(list(first)) or only_list)
             cursor.value()
-            if reading.is_header(keys):
-                return False
     except DataError:
         pass
     return False

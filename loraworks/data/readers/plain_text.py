@@ -27,6 +27,16 @@ def read_text(file: File, encoding: str, reading: Reading) -> Iterator[Row]:
             line, piece = line + piece.count("\n"), more
 
 
+def _last_rule(held: list[str], assistant: str) -> int | None:
+    """The last `---` line since the last answer began."""
+    for index in reversed(range(len(held))):
+        if held[index].strip() == "---":
+            return index
+        if assistant in held[index]:
+            break
+    return None
+
+
 def _conversations(name: str, text: Iterator[str], user: str, assistant: str) -> Iterator[Row]:
     """A user's turn opens a conversation after a `---` line, or after a wider gap than turns have."""
     held: list[str] = []
@@ -36,11 +46,12 @@ def _conversations(name: str, text: Iterator[str], user: str, assistant: str) ->
         if opening.startswith(assistant):
             turn_gap, answered = gap, True
         elif opening.startswith(user) and held:
-            last = max(i for i, earlier in enumerate(held) if earlier.strip())
-            ruled = held[last].strip() == "---"
-            if answered and (ruled or gap > turn_gap):
-                yield Row(name, "line", start, {"text": "".join(held[:last] if ruled else held)})
-                held, size, answered = [], 0, False
+            rule = _last_rule(held, assistant)
+            if answered and (rule is not None or gap > turn_gap):
+                # What stands between the rule and this turn is the next conversation's system turn.
+                ended, held = (held, []) if rule is None else (held[:rule], held[rule + 1 :])
+                yield Row(name, "line", start, {"text": "".join(ended)})
+                start, size, answered = number - len(held), 0, False
         answered = answered or assistant in line
         gap = 0 if opening else gap + 1
         if held or opening:

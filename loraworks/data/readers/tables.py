@@ -15,11 +15,17 @@ Cells = tuple[int, list[str]]  # a line's number and its cells
 
 def find_header(head: Sequence[Cells], reading: Reading) -> int | None:
     """The index of the first line whose cells name a shape that we know."""
-    widths = Counter(_width(cells) for _, cells in head)
-    found = [i for i, (_, cells) in enumerate(head) if reading.is_header(cells)]
-    # A title of one word, such as "Messages", is no header of the wider table under it.
-    wide = [i for i in found if _width(head[i][1]) > 1 or widths[1] >= len(head) / 2]
-    return next(iter(wide or found), None)
+    widths = [_width(cells) for _, cells in head]
+    for at, (_, cells) in enumerate(head):
+        matched = reading.is_header(cells)
+        if matched > 1:
+            return at
+        # One known word is weak evidence: it may be a title, or a value in a table with other names.
+        is_title = widths[at] == 1 and widths.count(1) < len(widths) / 2
+        is_value = widths[at] > 1 and max(widths[:at], default=0) >= widths[at]
+        if matched and not (is_title or is_value or reading.by_position):
+            return at
+    return None
 
 
 def table_rows(name: str, unit: str, table: Iterator[Cells], reading: Reading) -> Iterator[Row]:
@@ -33,11 +39,12 @@ def table_rows(name: str, unit: str, table: Iterator[Cells], reading: Reading) -
         widest = max(_width(cells) for _, cells in head)
         at = next(i for i, (_, cells) in enumerate(head) if _width(cells) >= min(2, widest))
     header = [] if at is None else [cell.strip() for cell in head[at][1]]
-    if at:
-        reading.tally.note(f"{name}: the header is {unit} {head[at][0]}; what stands above it was not read.")
+    if at or (header and reading.by_position):
+        reading.tally.note(f"{name}: the header is {unit} {head[at][0]}; the data starts below it.")
     if len(header) > limits.COLUMNS:
         raise DataError(f"{name} has more than the limit of {limits.COLUMNS:,} columns.")
     names = [] if reading.by_position else _column_names(header)
+    unnamed = [i for i, column in enumerate(names) if i and not column]  # the first may be an index
 
     for number, cells in chain(head[0 if at is None else at + 1 :], table):
         if header and cells[0].strip("\ufeff ") == header[0] and [c.strip() for c in cells[1:]] == header[1:]:
@@ -53,6 +60,10 @@ def table_rows(name: str, unit: str, table: Iterator[Cells], reading: Reading) -
             )
             yield Row(name, unit, number, RowError(problem))
         else:
+            if unnamed and any(cells[i].strip() for i in unnamed if i < len(cells)):
+                reading.tally.note(
+                    f"{name}: a column with no name in the header holds text, which is not used."
+                )
             padded = chain(cells, [""] * len(names))
             yield Row(name, unit, number, {n: cell for n, cell in zip(names, padded, strict=False) if n})
 
