@@ -84,7 +84,7 @@ def prepare(spec: DataSpec, vocabulary: Vocabulary, uploads: Uploads, cache: Pat
     root = cache or default_home() / "cache" / "tokens"
     settings = spec.model_dump(mode="json", include=set(DataSpec.model_fields) - _NOT_IN_CACHE_KEY)
     lengths = settle_lengths(spec, vocabulary)
-    parts = []
+    parts: list[Part] = []
     for index, (dataset, reader) in enumerate(
         zip(spec.all_datasets(), record_readers(spec, uploads), strict=True)
     ):

@@ -39,7 +39,7 @@ def table_rows(name: str, unit: str, table: Iterator[Cells], reading: Reading) -
         widest = max(_width(cells) for _, cells in head)
         at = next(i for i, (_, cells) in enumerate(head) if _width(cells) >= min(2, widest))
     header = [] if at is None else [cell.strip() for cell in head[at][1]]
-    if at or (header and reading.by_position):
+    if at is not None and (at or reading.by_position):
         reading.tally.note(f"{name}: the header is {unit} {head[at][0]}; the data starts below it.")
     if len(header) > limits.COLUMNS:
         raise DataError(f"{name} has more than the limit of {limits.COLUMNS:,} columns.")
