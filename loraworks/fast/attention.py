@@ -16,6 +16,7 @@ from loraworks.fast.packing import Segment
 
 NAME = "loraworks_packed"
 _QUERY_BLOCK = 128
+_MOST_BLOCKS = 16  # each has shapes of its own, and so kernels of its own to make and keep
 _KEPT_KEYS = 512
 
 
@@ -84,11 +85,14 @@ class _Rule:
     softcap: float | None
 
     def blocks(self, segment: Segment, group: int) -> Iterator[tuple[slice, slice]]:
-        """Query rows of the pass, and the positions in the example that they can see."""
+        """Query rows of the pass, and the positions in the example that they can see.
+
+        The last come first: they are the largest, so the others fit in the memory that they free.
+        """
         offset, length = segment.shared - segment.start, segment.end - segment.start
-        count = -(-length // _QUERY_BLOCK)
+        count = min(_MOST_BLOCKS, -(-length // _QUERY_BLOCK))
         size = -(-length // count)  # equal blocks, so that none is too small to be efficient
-        for first in range(segment.start, segment.end, size):
+        for first in reversed(range(segment.start, segment.end, size)):
             end = min(first + size, segment.end)
             earliest = max(0, first + offset - self.window + 1) if self.window else 0
             yield slice(first * group, end * group), slice(earliest, end + offset)
@@ -104,7 +108,9 @@ class _Rule:
         if self.softcap:
             slope = 1 - scores.tanh_().square()
             scores *= self.softcap
-        scores[:, :, keys - count :] += _future(group, q.dtype, q.device)[:rows, :count]
+        scores[:, :, keys - count :] += _future(-(-count // _QUERY_BLOCK), group, q.dtype, q.device)[
+            :rows, :count
+        ]
         if self.window and keys > self.window:
             positions = torch.arange(keys, device=q.device)
             distance = positions[keys - count :].repeat_interleave(group)[:, None] - positions
@@ -113,8 +119,8 @@ class _Rule:
 
 
 @lru_cache(8)
-def _future(group: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    square = torch.full((_QUERY_BLOCK, _QUERY_BLOCK), -torch.inf, dtype=dtype, device=device)
+def _future(blocks: int, group: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    square = torch.full((blocks * _QUERY_BLOCK,) * 2, -torch.inf, dtype=dtype, device=device)
     return square.triu(1).repeat_interleave(group, dim=0)
 
 

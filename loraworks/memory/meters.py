@@ -94,6 +94,8 @@ class CpuMeter(Meter):
     _CODE_TO_COME = 48 * MIB
     # Below a limit set from outside, as by `ulimit -d`, so that there is room to recover in.
     _ROOM_TO_RECOVER = 192 * MIB
+    # A machine with nothing left for its file cache and its other processes stalls before it kills.
+    _SHARE_OF_FREE = 0.85
 
     def __init__(self, device: torch.device, spec: Spec) -> None:
         self._allocator = Allocator()
@@ -108,9 +110,8 @@ class CpuMeter(Meter):
         self._ceiling = 2**62 if self._outer[0] == resource.RLIM_INFINITY else self._outer[0]
         self._gap = self._measure_gap()
         below_ceiling = self._ceiling - (self._gap or 0) - self._ROOM_TO_RECOVER
-        super().__init__(
-            device, max(1, min(host.resident() + host.free_memory(), below_ceiling)), spec.memory_limit
-        )
+        room = host.resident() + int(host.free_memory() * self._SHARE_OF_FREE)
+        super().__init__(device, max(1, min(room, below_ceiling)), spec.memory_limit)
         self._peak_at_mark = host.peak_resident()
 
     def _measure_gap(self) -> int | None:
