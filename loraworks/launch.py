@@ -15,7 +15,16 @@ from typing import IO, Any, Self
 class Trainer:
     """A fresh process for each job, so that memory is really freed and CUDA is never forked."""
 
-    def __init__(self, request: dict[str, Any], home: Path, log: IO[bytes] | None = None) -> None:
+    def __init__(
+        self,
+        request: dict[str, Any],
+        home: Path,
+        log: IO[bytes] | None = None,
+        environment: dict[str, str] | None = None,
+    ) -> None:
+        # The addresses and passwords of the service's own servers are none of a trainer's business.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("LORAWORKS_", "AWS_", "PG"))}
+        own = {"LORAWORKS_HOME": str(home), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         # A model's name that is no folder must stay a hub id, so the working folder is an empty one.
         nowhere = home / "empty"
         nowhere.mkdir(exist_ok=True)
@@ -25,7 +34,7 @@ class Trainer:
             stdout=subprocess.PIPE,
             stderr=log,
             cwd=nowhere,
-            env=os.environ | {"LORAWORKS_HOME": str(home), "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+            env=inherited | own | (environment or {}),
             start_new_session=True,
         )
         self.pid = self._process.pid

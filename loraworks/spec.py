@@ -305,6 +305,8 @@ class Spec(DataSpec):
 
     name: Name | None = None
     """A label for people."""
+    priority: Annotated[int, Field(ge=-1000, le=1000), BeforeValidator(_not_bool)] = 0
+    """In a service's queue, higher goes first. It never stops a job that is running."""
     base_model: Name
     """A causal language model: a hub id or a folder."""
 
@@ -349,6 +351,10 @@ class Spec(DataSpec):
 
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """`auto` takes the first of CUDA, MPS and the CPU that is there."""
+    num_devices: Annotated[int, Field(ge=1, le=1024), BeforeValidator(_not_bool)] = 1
+    """How many devices share each step's examples. On a CPU, that many processes share it."""
+    parallelism: Literal["auto", "ddp", "fsdp"] = "auto"
+    """With several devices, `ddp` copies the base to each and `fsdp` shards it. `auto` copies if it fits."""
     mixed_precision: Literal["auto", "bf16", "fp16", "no"] = "auto"
     """The base's type; the adapter stays fp32. `auto` is bf16 where the hardware has it."""
     use_tf32: bool = True
@@ -418,7 +424,7 @@ _FREE_ON_RESUME = frozenset(
         *("name", "dataset_path", "dataset_id", "eval_dataset_path", "eval_dataset_id", "sample_prompts"),
         *("device", "mixed_precision", "use_tf32", "use_gradient_checkpointing", "memory_limit"),
         *("micro_batch_tokens", "fast_path", "eval_steps", "save_steps", "save_seconds"),
-        *("save_total_limit", "load_best_model_at_end"),
+        *("save_total_limit", "load_best_model_at_end", "priority", "num_devices", "parallelism"),
     }
 )
 

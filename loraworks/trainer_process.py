@@ -83,7 +83,8 @@ def main() -> None:
     except Stopped as stop:
         parent.send("stopped", verdict=stop.verdict)
     except LoraworksError as error:
-        parent.send("error", code=error.code, message=error.message, param=error.param)
+        larger = getattr(error, "wants_device_bytes", None)
+        parent.send("error", code=error.code, message=error.message, param=error.param, wants=larger)
     except Exception as error:
         message = (
             f"The trainer failed with {type(error).__name__}: {first_line(error)}. The log has the traceback."

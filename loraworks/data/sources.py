@@ -16,7 +16,8 @@ from loraworks.errors import DataError, SpecError
 from loraworks.paths import HUB_ID, HUB_SHORTHANDS, exists
 from loraworks.spec import Dataset
 
-# An upload's id, to the file that holds it and the name that it was sent under.
+# An upload's id, to the file that holds it and the name that it was sent under. A path on another
+# machine, to its copy on this one.
 Uploads = Mapping[str, tuple[str, str]]
 
 
@@ -89,7 +90,8 @@ def find_source(dataset: Dataset, uploads: Uploads) -> Source:
         stored, name = uploads[dataset.id]
         return _file_source(dataset, Path(stored), name)
     given = str(dataset.path or dataset.name)
-    path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
+    here = uploads[given][0] if given in uploads else given
+    path = Path(os.path.expanduser(here)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
     if not exists(path):
         if given in HUB_SHORTHANDS:
             location, config = HUB_SHORTHANDS[given]

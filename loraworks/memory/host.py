@@ -1,11 +1,14 @@
 """What the operating system says of this process's memory."""
 
+import os
 import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from loraworks.sizes import parse_size
 
 # For cgroup v2 and v1: where it is mounted, its limit, its use, and the statistic that counts as free.
 _CGROUP_V2 = "", "memory.max", "memory.current", "inactive_file"
@@ -52,6 +55,12 @@ def free_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path(
                 used = int((folder / use).read_text()) - _numbers(folder / "memory.stat").get(reclaimable, 0)
                 rooms.append(int((folder / limit).read_text()) - used)
     return max(0, min(rooms))
+
+
+def allowed_memory() -> int | None:
+    """The operator's cap on what a job may use of one device."""
+    size = os.environ.get("LORAWORKS_DEVICE_MEMORY")
+    return parse_size(size) if size else None
 
 
 def kernel_kills() -> int | None:

@@ -23,6 +23,7 @@ class Meter:
     """`available` is the most that this process could hold; `limit` is the user's `memory_limit`."""
 
     def __init__(self, device: torch.device, available: int, limit: int | None) -> None:
+        available = min(available, host.allowed_memory() or available)
         self.device, self.available = device, available
         self.limited = limit is not None and limit <= available
         self.budget = min(available, limit or available)

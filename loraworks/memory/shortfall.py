@@ -8,6 +8,7 @@ from loraworks.spec import Spec
 
 class Shortfall(DoesNotFitError):
     needed = 0
+    wants_device_bytes: int | None = None  # set if a larger device would help
 
 
 def shortfall(spec: Spec, meter: Meter, needed: int, why: str, fixes: list[str], *, fp32: bool) -> Shortfall:
@@ -27,4 +28,5 @@ def shortfall(spec: Spec, meter: Meter, needed: int, why: str, fixes: list[str],
         "memory_limit",
     )
     error.needed = needed
+    error.wants_device_bytes = None if meter.limited else needed
     return error
