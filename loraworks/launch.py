@@ -3,13 +3,15 @@
 import json
 import os
 import queue
-import signal
 import subprocess
 import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
+
+from loraworks.process_tree import kill_tree
+from loraworks.ranks.place import TORCHRUN_MARK
 
 
 class Trainer:
@@ -24,6 +26,7 @@ class Trainer:
     ) -> None:
         # The addresses and passwords of the service's own servers are none of a trainer's business.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("LORAWORKS_", "AWS_", "PG"))}
+        inherited.pop(TORCHRUN_MARK, None)
         own = {"LORAWORKS_HOME": str(home), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         # A model's name that is no folder must stay a hub id, so the working folder is an empty one.
         nowhere = home / "empty"
@@ -63,10 +66,8 @@ class Trainer:
             return None
 
     def kill(self) -> None:
-        if self._process.poll() is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-        self._process.wait()
+        """Ends the trainer and all its ranks."""
+        kill_tree(self._process)
 
     def __enter__(self) -> Self:
         return self

@@ -1,11 +1,12 @@
 """From a spec to a job that is ready for its first step: data, model, path and plan."""
 
+import gc
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,10 +17,9 @@ from loraworks.data.reading import refuse_preferences
 from loraworks.data.report import data_report
 from loraworks.data.sources import Uploads
 from loraworks.engine.reporting import Tracker
-from loraworks.errors import SpecError
+from loraworks.errors import DataError, SpecError
 from loraworks.export.samples import encode_prompts
 from loraworks.fast.check import Choice
-from loraworks.memory.exhaustion import unless_out_of_memory
 from loraworks.memory.meters import Meter, meter_for
 from loraworks.memory.shortfall import Shortfall, shortfall
 from loraworks.memory.tuner import Plan, Tuner
@@ -33,23 +33,34 @@ from loraworks.models.devices import (
     process_settings,
 )
 from loraworks.models.vocabulary import load_vocabulary
+from loraworks.ranks.group import Ranks, Several
+from loraworks.ranks.place import placed
+from loraworks.ranks.sharding import held_parameters, load_sharded, shardable
 from loraworks.sizes import MIB, format_size
 from loraworks.spec import Spec
 from loraworks.tasks.causal_lm import CausalLanguageModelling, rough_pass_bytes
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+# What may differ from one machine of a job to the next.
+_LOCAL = {"base_model", "dataset_path", "eval_dataset_path", "datasets", "memory_limit"}
+
 
 class Setup:
     """What is known before any weight is loaded. Faults in the spec and the data show here."""
 
-    def __init__(self, spec: Spec, uploads: Uploads, tracker: Tracker) -> None:
-        self.asked, self._tracker = spec, tracker
+    def __init__(self, spec: Spec, uploads: Uploads, tracker: Tracker, ranks: Ranks) -> None:
+        spec = placed(spec, ranks.place)
+        self.asked, self._tracker, self.ranks = spec, tracker, ranks
         tracker.update(phase="preparing")
-        self.device = choose_device(spec)
+        self.device = choose_device(spec, ranks.place)
         vocabulary = load_vocabulary(spec.base_model)
         empty = skeleton(spec.base_model, vocabulary.config)
         check_targets(spec, empty)
+        self._shardable = sum(parameter.numel() for parameter in shardable(empty))
+        self.parallelism = "none" if ranks.size == 1 else "fsdp" if spec.parallelism == "fsdp" else "ddp"
         with torch.random.fork_rng([]):
             self.trainable_parameters, self.total_parameters = attach_adapter(
                 spec, empty, []
@@ -61,6 +72,7 @@ class Setup:
         self.data_report = data_report(self.data)
         self.order = _order(spec, self.data)
         self.spec = self._settled()
+        self._check_ranks_agree()
         self.dtype = PRECISIONS[self.spec.mixed_precision]
         self.notes: list[str] = list(self.data_report["notes"])
         if spec.max_steps and spec.num_epochs != Spec.model_fields["num_epochs"].default:
@@ -73,6 +85,11 @@ class Setup:
             )
         if spec.eval_steps != "auto" and not len(self.data.held_out):
             self.notes.append("eval_steps is set, but there is no held-out data to evaluate.")
+        if ranks.size > self.order.per_step:
+            self.notes.append(
+                f"A step has {self.order.per_step} examples, too few for {ranks.size} devices to have one "
+                "each. Raise batch_size to use them all."
+            )
         tracker.update(total_steps=self.order.total_steps)
 
     def _settled(self) -> Spec:
@@ -90,52 +107,88 @@ class Setup:
             }
         )
 
+    def _check_ranks_agree(self) -> None:
+        own = self.spec.model_dump(exclude=_LOCAL) | {"base_model": self.total_parameters}
+        views = self.ranks.gather((own, self.data.fingerprint))
+        for rank, (settings, data) in enumerate(views):
+            if name := next((n for n, value in views[0][0].items() if settings[n] != value), None):
+                raise SpecError(f"{name} differs between ranks 0 and {rank}. Give all the same.", name)
+            if data != views[0][1]:
+                raise DataError(f"The data differs between ranks 0 and {rank}. Give all the same files.")
+
+    def with_fallback(self, work: Callable[[], T]) -> T:
+        """`work`, and for `parallelism: auto` again with the base sharded, if a copy of it does not fit."""
+        try:
+            return work()
+        except Shortfall:
+            if (self.spec.parallelism, self.parallelism) != ("auto", "ddp") or not self._shardable:
+                raise
+        gc.collect()  # the copy, before the memory that is free is measured again
+        self.parallelism = "fsdp"
+        self.notes.append("The job does not fit with a copy of the base on each device, so it is sharded.")
+        return work()
+
     @contextmanager
     def loaded(self) -> Iterator["Loaded"]:
+        ranks, where = self.ranks, device_name(self.device)
         for note in self.notes:
             log.warning("%s", note)
         log.info(
             "%d sequences to train on and %d held out; %d steps of %d, on %s in %s.",
             *(len(self.data.train), len(self.data.held_out), self.order.total_steps, self.order.per_step),
-            *(device_name(self.device), str(self.dtype).removeprefix("torch.")),
+            where if ranks.size == 1 else f"{ranks.size} x {where} with {self.parallelism.upper()},",
+            str(self.dtype).removeprefix("torch."),
         )
-        with process_settings(self.spec, self.device), closing(meter_for(self.device, self.spec)) as meter:
+        with (
+            process_settings(self.spec, self.device),
+            closing(meter_for(self.device, self.spec, ranks.place.local_size)) as meter,
+        ):
+            # One plan serves all ranks, so it is made for the one with least room.
+            meter.budget, meter.limited = min(ranks.gather((meter.budget, meter.limited)))
             self.meter = meter
             self._tracker.update(phase="loading")
-            weights, before = self._weight_bytes(), meter.used()
+            weights, before = self._weight_bytes(), int(ranks.most(meter.used()))
             fits = before + weights <= meter.budget
-            if not fits or not (loaded := unless_out_of_memory(lambda: self._load(meter))):
+            if not fits or not (loaded := ranks.fitting(lambda: self._load(meter))):
                 raise self._no_room(meter, before, weights)
             yield loaded
 
     def _load(self, meter: Meter) -> "Loaded":
-        spec, data = self.spec, self.data
-        base = meter.capped(
-            lambda: load_base(spec.base_model, data.vocabulary.config, self.device, self.dtype)
-        )
+        spec, data, ranks, config = self.spec, self.data, self.ranks, self.data.vocabulary.config
+        if self.parallelism == "fsdp":
+            base = load_sharded(spec.base_model, config, self.dtype, meter, cast(Several, ranks))
+            meter.release()
+        else:
+            base = meter.capped(lambda: load_base(spec.base_model, config, self.device, self.dtype))
         task = meter.capped(lambda: CausalLanguageModelling(spec, data, base, self.dtype))
         self.trainable_parameters, self.total_parameters = task.model.get_nb_trainable_parameters()
         meter.release()
         self._tracker.update(phase="checking")
 
-        if not (choice := unless_out_of_memory(lambda: meter.capped(task.choose_path))):
+        def check() -> Choice:
+            choice = meter.capped(task.choose_path)
+            return task.agree_on_path(choice, ranks)
+
+        if not (choice := ranks.fitting(check)):
             meter.economise()
             meter.release()
             task.set_checkpointing(True)
-            choice = meter.capped(task.choose_path)
+            choice = check()
         meter.release()
-        self.notes += task.notes
+        self.notes += [note for note in task.notes if note not in self.notes]
         for note in task.notes:
             log.warning("%s", note)
         if self.spec.fast_path and not choice.used:
             log.warning("%s Training falls back to the plain path.", choice.reason)
         elif choice.used:
             log.info("%s", choice.reason)
-        return Loaded(self, task, meter, choice)
+        return Loaded(self, task, meter, choice, ranks.gather(held_parameters(task.model)))
 
     def _weight_bytes(self) -> int:
         """The base, and the adapter in fp32 with its gradients and optimiser state."""
         frozen = self.total_parameters - self.trainable_parameters
+        if self.parallelism == "fsdp":
+            frozen -= self._shardable - self._shardable // self.ranks.size
         return frozen * self.dtype.itemsize + self.trainable_parameters * (
             10 if self.spec.use_8bit_optimizer else 16
         )
@@ -160,6 +213,8 @@ class Setup:
     def describe(self) -> dict[str, Any]:
         return {
             "device": device_name(self.device),
+            "num_devices": self.ranks.size,
+            "parallelism": self.parallelism,
             "mixed_precision": self.spec.mixed_precision,
             "memory_budget_bytes": self.meter.budget,
             "examples_per_step": self.order.per_step,
@@ -175,11 +230,14 @@ class Loaded:
     task: CausalLanguageModelling
     meter: Meter
     fast_path: Choice
+    parameters_per_rank: list[int]
 
     def measure_plan(self, memory_kills: int = 0) -> Plan:
         setup, order = self.setup, self.setup.order
         tokens = int(setup.data.lengths[setup.data.train].mean() * order.per_step * order.total_steps)
-        return Tuner(setup.spec, self.task, self.meter, order.per_step, tokens).plan(memory_kills)
+        return Tuner(setup.spec, self.task, self.meter, setup.ranks, order.per_step, tokens).plan(
+            memory_kills
+        )
 
     def conditions(self, memory_kills: int) -> list[Any]:
         """A stored plan holds for as long as these do."""
@@ -190,10 +248,24 @@ class Loaded:
             spec.micro_batch_tokens,
             spec.use_gradient_checkpointing,
         )
-        return [device_name(self.setup.device), self.fast_path.used, memory_kills, *settings]
+        ranks = self.setup.ranks
+        devices = ranks.gather(device_name(self.setup.device))
+        return [
+            *devices,
+            self.setup.parallelism,
+            self.fast_path.used,
+            memory_kills,
+            *ranks.from_first(lambda: settings),
+        ]
 
     def describe(self, plan: Plan) -> dict[str, Any]:
-        return {"fits": True, **asdict(plan), **self.setup.describe(), "fast_path": asdict(self.fast_path)}
+        return {
+            "fits": True,
+            **asdict(plan),
+            **self.setup.describe(),
+            "parameters_per_rank": self.parameters_per_rank,
+            "fast_path": asdict(self.fast_path),
+        }
 
 
 def _check_trainable(spec: Spec, data: Prepared) -> None:

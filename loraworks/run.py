@@ -3,19 +3,21 @@
 import fcntl
 import logging
 import os
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from loraworks import outputs
 from loraworks.data.report import held_out_rows
 from loraworks.data.sources import Uploads
-from loraworks.engine.checkpoints import Checkpoint, Checkpoints
+from loraworks.engine.checkpoints import Checkpoint, Checkpoints, found_by_first
 from loraworks.engine.loop import Loop, Totals, perplexity
-from loraworks.engine.reporting import Reporter, Tracker
+from loraworks.engine.reporting import Reporter, Tracker, Verdict
 from loraworks.engine.stepper import Stepper
 from loraworks.errors import ConflictError, DoesNotFitError, LoraworksError, writing_to
 from loraworks.export.adapter import export_adapter
@@ -24,6 +26,9 @@ from loraworks.memory.exhaustion import unless_out_of_memory
 from loraworks.memory.kernel_thread import on_kernel_thread
 from loraworks.memory.shortfall import Shortfall
 from loraworks.memory.tuner import Plan
+from loraworks.ranks.group import Ranks, join
+from loraworks.ranks.place import ranks_to_start
+from loraworks.ranks.supervisor import on_ranks
 from loraworks.readiness import Loaded, Setup
 from loraworks.sizes import format_size
 from loraworks.spec import Spec
@@ -31,12 +36,16 @@ from loraworks.spec import Spec
 log = logging.getLogger(__name__)
 
 REPORT_FORMAT = 1
+_VERDICTS: tuple[Verdict | None, ...] = (None, "pause", "cancel")  # a later one overrules an earlier
 
 
 def train(
     spec: Spec | Mapping[str, Any], output: str | os.PathLike[str], *, resume: bool = False
 ) -> dict[str, Any]:
-    """Train in this process, write the adapter under `output`, and return the run's report.
+    """Train, write the adapter under `output`, and return the run's report.
+
+    One device is trained on in this process, and several in a process each. Under torchrun, every
+    rank makes this call.
 
     With `resume`, go on from the newest checkpoint in `output`. Progress goes to the `loraworks`
     logger. Raises a `LoraworksError` that names the cause and the fix.
@@ -46,12 +55,26 @@ def train(
 
 def plan(spec: Spec | Mapping[str, Any]) -> dict[str, Any]:
     """Measure whether and how a job fits on this machine. `fits` and `peak_memory_bytes` are always there."""
-    setup = Setup(Spec.parse(spec), {}, Tracker(lambda progress: None))
-    try:
+    spec = Spec.parse(spec)
+    if ranks_to_start(spec):
+        return on_ranks(spec, {"kind": "plan"}, lambda progress: None)
+
+    def measure() -> dict[str, Any]:
         with setup.loaded() as loaded:
             return loaded.describe(loaded.measure_plan())
-    except Shortfall as error:
-        return {"fits": False, "peak_memory_bytes": error.needed, "reason": error.message, **setup.describe()}
+
+    ranks = join(spec)
+    with ranks.together():
+        setup = Setup(spec, {}, Tracker(lambda progress: None), ranks)
+        try:
+            return setup.with_fallback(measure)
+        except Shortfall as error:
+            return {
+                "fits": False,
+                "peak_memory_bytes": error.needed,
+                "reason": error.message,
+                **setup.describe(),
+            }
 
 
 def run_training(
@@ -68,26 +91,42 @@ def run_training(
 
     With `may_start_over`, checkpoints of a run that has since changed are set aside, not refused.
     """
-    with writing_to(output), _owning(output, resume):
-        report = unless_out_of_memory(
-            lambda: _run(spec, output, Tracker(reporter), uploads or {}, memory_kills, may_start_over)
+    if ranks_to_start(spec):
+        request = {"kind": "train", "output": str(output), "resume": resume, "uploads": dict(uploads or {})}
+        request |= {"memory_kills": memory_kills, "may_start_over": may_start_over}
+        return on_ranks(spec, request, reporter)
+
+    def run() -> dict[str, Any]:
+        started = time.monotonic()
+        setup = Setup(spec, uploads or {}, tracker, ranks)
+        return setup.with_fallback(
+            lambda: _run(setup, output, tracker, started, memory_kills, may_start_over)
         )
-        if report is None:
+
+    ranks = join(spec)
+    tracker = Tracker(_agreed(reporter, ranks))
+    with ranks.together(), writing_to(output), _owning(output, resume) if ranks.first else nullcontext():
+        if (report := unless_out_of_memory(run)) is None:
             raise DoesNotFitError(
                 "Memory ran out outside a training pass. Free some, or raise memory_limit.", "memory_limit"
             )
         return report
 
 
+def _agreed(reporter: Reporter, ranks: Ranks) -> Reporter:
+    """An order that reaches any rank is obeyed by all, at the same point."""
+    return lambda progress: _VERDICTS[int(ranks.most(_VERDICTS.index(reporter(progress))))]
+
+
 def _run(
-    spec: Spec, output: Path, tracker: Tracker, uploads: Uploads, memory_kills: int, may_start_over: bool
+    setup: Setup, output: Path, tracker: Tracker, started: float, memory_kills: int, may_start_over: bool
 ) -> dict[str, Any]:
-    started = time.monotonic()
-    setup = Setup(spec, uploads, tracker)
-    start = _starting_point(setup, Checkpoints(output), may_start_over)
-    outputs.write_json(
-        output / outputs.DATA_REPORT, setup.data_report | {"held_out_rows": held_out_rows(setup.data)}
-    )
+    ranks = setup.ranks
+    start = found_by_first(ranks, lambda: _starting_point(setup, Checkpoints(output), may_start_over))
+    if ranks.first:
+        outputs.write_json(
+            output / outputs.DATA_REPORT, setup.data_report | {"held_out_rows": held_out_rows(setup.data)}
+        )
 
     with setup.loaded() as loaded:
         tracker.update(phase="planning")
@@ -101,15 +140,24 @@ def _run(
             plan.reason,
         )
 
-        stepper = Stepper(setup.spec, loaded.task, loaded.meter, plan)
+        stepper = Stepper(setup.spec, loaded.task, loaded.meter, ranks, plan)
         identity = {
-            "spec": spec.model_dump(mode="json"),
+            "spec": setup.asked.model_dump(mode="json"),
             "data": setup.data.fingerprint,
             "conditions": conditions,
         }
         held_out = setup.data.held_out.tolist()
         totals = Loop(
-            setup.spec, loaded.task, stepper, setup.order, held_out, loaded.meter, tracker, output, identity
+            setup.spec,
+            loaded.task,
+            stepper,
+            setup.order,
+            held_out,
+            loaded.meter,
+            ranks,
+            tracker,
+            output,
+            identity,
         ).run(start)
         stepper.optimizer.state.clear()
         loaded.meter.release()
@@ -127,7 +175,7 @@ def _run(
             "steps": totals.step,
             "skipped_steps": totals.skipped_steps,
             "out_of_memory_recoveries": stepper.recoveries,
-            "peak_memory_bytes": max(totals.peak_memory_bytes, loaded.meter.highest()),
+            "peak_memory_bytes": max(totals.peak_memory_bytes, int(ranks.most(loaded.meter.highest()))),
             "run_seconds": time.monotonic()
             - started
             + (start.state["totals"]["step_seconds"] if start else 0),
@@ -138,7 +186,8 @@ def _run(
             **result,
             "notes": setup.notes,
         }
-    outputs.write_json(output / outputs.REPORT, report)
+    if ranks.first:
+        outputs.write_json(output / outputs.REPORT, report)
     log.info(
         "Finished: stock PEFT loads the adapter of step %d and gives the same logits.",
         result["exported_step"],
@@ -150,7 +199,7 @@ def _export(loaded: Loaded, totals: Totals, output: Path) -> dict[str, Any]:
     setup = loaded.setup
     step, after = totals.step, totals.eval_loss
     if setup.spec.load_best_model_at_end and totals.best_step and totals.best_step != step:
-        if best := Checkpoints(output).open(totals.best_step):
+        if best := found_by_first(setup.ranks, partial(Checkpoints(output).open, totals.best_step)):
             best.load_weights(loaded.task.parameters)
             step, after = totals.best_step, totals.best_eval_loss
         else:
@@ -164,7 +213,9 @@ def _export(loaded: Loaded, totals: Totals, output: Path) -> dict[str, Any]:
 
     model = loaded.task.plain_model()
     result["samples"] = sample_answers(model, setup.spec, setup.data)
-    return result | {"export_check": export_adapter(model, setup.spec, setup.data, result, output)}
+    # The check's passes need every rank of a sharded base, so the others load back a copy of their own.
+    with nullcontext(output) if setup.ranks.first else tempfile.TemporaryDirectory() as folder:
+        return result | {"export_check": export_adapter(model, setup.spec, setup.data, result, Path(folder))}
 
 
 def _starting_point(setup: Setup, checkpoints: Checkpoints, may_start_over: bool) -> Checkpoint | None:

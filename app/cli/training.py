@@ -1,6 +1,8 @@
-"""`loraworks train` and `loraworks plan`, which run the library in this process."""
+"""`loraworks train` and `loraworks plan`, which need no service. Under torchrun, only rank 0 speaks."""
 
+import logging
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import typer
@@ -8,19 +10,28 @@ import typer
 from app.cli import display
 from loraworks import outputs
 from loraworks.engine.reporting import Progress, Stopped, Verdict
-from loraworks.run import plan, run_training
+from loraworks.ranks.place import place_under_torchrun
 from loraworks.spec import Spec
+from loraworks.work import perform
+
+
+def _speak_if_first() -> bool:
+    if first := place_under_torchrun().rank == 0:
+        display.show_log()
+    else:
+        logging.getLogger("loraworks").addHandler(logging.NullHandler())
+    return first
 
 
 def train_here(spec: Spec, output: Path, resume: bool) -> None:
-    display.show_log()
+    first = _speak_if_first()
     received: list[int] = []
 
     def ask_to_stop(number: int, frame: object) -> None:
         received.append(number)
         signal.signal(number, signal.SIG_DFL)  # a second one stops at once
 
-    with display.progress_bar() as update:
+    with display.progress_bar() if first else nullcontext(lambda now: None) as update:
 
         def reporter(progress: Progress) -> Verdict | None:
             update(vars(progress))
@@ -31,16 +42,21 @@ def train_here(spec: Spec, output: Path, resume: bool) -> None:
             return "pause" if received else None
 
         try:
-            report = run_training(spec, output, reporter, resume=resume)
+            report = perform(spec, {"kind": "train", "output": str(output), "resume": resume}, reporter)
         except Stopped:
-            display.say("Stopped at a checkpoint. To go on, run the same command with --resume.")
-            raise typer.Exit(128 + received[0]) from None
-    display.show_report(report, output / outputs.ADAPTER)
+            if first:
+                display.say("Stopped at a checkpoint. To go on, run the same command with --resume.")
+            # With none received, the signal went to another rank.
+            raise typer.Exit(128 + (received[0] if received else signal.SIGTERM)) from None
+    if first:
+        display.show_report(report, output / outputs.ADAPTER)
 
 
 def plan_here(spec: Spec, as_json: bool) -> None:
-    display.show_log()
-    result = plan(spec)
+    first = _speak_if_first()
+    result = perform(spec, {"kind": "plan"}, lambda progress: None)
+    if not first:
+        return
     if as_json:
         print(outputs.to_json(result, indent=2))
     else:

@@ -9,8 +9,8 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from loraworks import outputs
 from loraworks.errors import ConflictError
+from loraworks.ranks.group import ALONE, Ranks
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,10 @@ _STATE = "state.json"
 class Checkpoint:
     folder: Path
     state: dict[str, Any]
+    ranks: Ranks | None = None  # if the folder is on the first rank's disk, and all are to read it
 
     def tensors(self, name: str) -> dict[str, torch.Tensor]:
-        return load_file(self.folder / f"{name}.safetensors")
+        return (self.ranks or ALONE).from_first(lambda: load_file(self.folder / f"{name}.safetensors"))
 
     @torch.no_grad()
     def load_weights(self, parameters: Mapping[str, torch.nn.Parameter]) -> None:
@@ -43,6 +45,11 @@ class Checkpoint:
             )
         for name, parameter in parameters.items():
             parameter.copy_(weights[name])
+
+
+def found_by_first(ranks: Ranks, find: Callable[[], Checkpoint | None]) -> Checkpoint | None:
+    checkpoint = ranks.from_first(find)
+    return checkpoint and replace(checkpoint, ranks=ranks)
 
 
 class Checkpoints:

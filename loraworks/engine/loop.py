@@ -20,6 +20,7 @@ from loraworks.engine.stepper import Stepper
 from loraworks.engine.task import Task
 from loraworks.errors import TrainingError
 from loraworks.memory.meters import Meter
+from loraworks.ranks.group import Ranks
 from loraworks.sizes import format_size
 from loraworks.spec import Spec
 
@@ -54,6 +55,7 @@ class Loop:
     order: Order
     held_out: Sequence[int]
     meter: Meter
+    ranks: Ranks
     tracker: Tracker
     output: Path
     identity: dict[str, Any]  # stored with each checkpoint, for whoever resumes it
@@ -78,14 +80,15 @@ class Loop:
             if len(self.held_out) and (step % int(self.spec.eval_steps) == 0 or step == last):
                 line |= self._evaluate(step)
             self._record(line)
-            overdue = time.monotonic() - self._saved_at >= self.spec.save_seconds
+            overdue = self.ranks.most(time.monotonic() - self._saved_at) >= self.spec.save_seconds
             if overdue or step % self.spec.save_steps == 0 or step in (last, totals.best_step):
                 self._save()
         return totals
 
     def _begin(self, start: Checkpoint | None) -> None:
-        with outputs.published(self.output / outputs.METRICS) as path:
-            path.write_bytes((start.folder / outputs.METRICS).read_bytes() if start else b"")
+        if self.ranks.first:
+            with outputs.published(self.output / outputs.METRICS) as path:
+                path.write_bytes((start.folder / outputs.METRICS).read_bytes() if start else b"")
         if start:
             self._restore(start)
             log.info("Going on from the checkpoint of step %d.", self.totals.step)
@@ -103,7 +106,7 @@ class Loop:
         self.meter.mark()
         started = time.perf_counter()
         result = self.stepper.step(self.order.examples(step).tolist(), step, rate, self.tracker.update)
-        seconds, memory = time.perf_counter() - started, self.meter.peak()
+        seconds, memory = time.perf_counter() - started, int(self.ranks.most(self.meter.peak()))
 
         totals.step, totals.loss = step, result.loss
         totals.tokens += result.tokens
@@ -157,8 +160,9 @@ class Loop:
         return {"eval_loss": loss, "eval_perplexity": perplexity(loss)}
 
     def _record(self, line: dict[str, Any]) -> None:
-        with (self.output / outputs.METRICS).open("a") as metrics:
-            metrics.write(outputs.to_json(line) + "\n")
+        if self.ranks.first:
+            with (self.output / outputs.METRICS).open("a") as metrics:
+                metrics.write(outputs.to_json(line) + "\n")
         if "eval_loss" in line or line["step"] % max(1, self.order.total_steps // 200) == 0:
             held_out = f", held-out loss {line['eval_loss']:.4f}" if "eval_loss" in line else ""
             log.debug(
@@ -192,7 +196,7 @@ class Loop:
         totals, stepper = self.totals, self.stepper
         if totals.step == self._saved_step or not math.isfinite(totals.loss or 0):
             return  # weights whose loss is NaN must not push a good checkpoint out
-        totals.peak_memory_bytes = max(totals.peak_memory_bytes, self.meter.highest())
+        totals.peak_memory_bytes = max(totals.peak_memory_bytes, int(self.ranks.most(self.meter.highest())))
         state = self.identity | {
             "totals": asdict(totals),
             "plan": asdict(stepper.plan),
@@ -204,8 +208,9 @@ class Loop:
             "optimizer": optimizer_state(stepper.optimizer, self.task.parameters),
             "random": {"torch": torch.get_rng_state()},
         }
-        self._checkpoints.save(totals.step, state, tensors)
-        self._checkpoints.prune(self.spec.save_total_limit, totals.best_step)
+        if self.ranks.first:  # what is trained is whole, and the same, on every rank
+            self._checkpoints.save(totals.step, state, tensors)
+            self._checkpoints.prune(self.spec.save_total_limit, totals.best_step)
         self._saved_step, self._saved_at = totals.step, time.monotonic()
         log.debug("Saved the checkpoint of step %d.", totals.step)
 

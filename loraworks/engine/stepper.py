@@ -12,16 +12,17 @@ import torch
 
 from loraworks.engine.optimizers import build_optimizer
 from loraworks.engine.task import Task
-from loraworks.memory.exhaustion import unless_out_of_memory
 from loraworks.memory.meters import Meter
 from loraworks.memory.shortfall import shortfall
 from loraworks.memory.tuner import Plan
+from loraworks.ranks.group import Ranks
 from loraworks.spec import Spec
 
 log = logging.getLogger(__name__)
 
 _EXAMPLES_AT_HAND = 128  # what evaluation loads at once
 _OPEN_PIECES = 8  # bounds the work of splitting
+_FILLER_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ def split(task: Task, examples: Sequence[Any], tokens: float) -> list[list[Any]]
 
 
 class Stepper:
-    def __init__(self, spec: Spec, task: Task, meter: Meter, plan: Plan) -> None:
-        self._spec, self._task, self._meter = spec, task, meter
+    def __init__(self, spec: Spec, task: Task, meter: Meter, ranks: Ranks, plan: Plan) -> None:
+        self._spec, self._task, self._meter, self._ranks = spec, task, meter, ranks
         self._parameters = list(task.parameters.values())
         self.optimizer = build_optimizer(spec, self._parameters)
         self.scaler = torch.amp.GradScaler(meter.device.type, enabled=task.dtype == torch.float16)
@@ -61,7 +62,9 @@ class Stepper:
         """`between` is called before each pass, and may raise to give the step up unapplied."""
         examples = self._task.examples(numbers)
         counts = self._task.counts(examples)
-        loss = self._fitted(partial(self._passes, examples, counts, step, between))
+        own_loss = self._fitted(partial(self._passes, examples, counts, step, between))
+        # Each rank has divided by the whole step's counts, so their gradients add up, unaveraged.
+        loss = self._ranks.total(own_loss, self._parameters)
 
         self.scaler.unscale_(self.optimizer)
         norm = float(torch.nn.utils.clip_grad_norm_(self._parameters, self._spec.max_grad_norm or math.inf))
@@ -83,32 +86,40 @@ class Stepper:
         for batch in batches:
             counts.update(self._task.counts(self._task.examples(batch)))
         return sum(
-            self._fitted(partial(self._passes, self._task.examples(b), counts, None, between))
+            self._ranks.total(
+                self._fitted(partial(self._passes, self._task.examples(b), counts, None, between))
+            )
             for b in batches
         )
 
     def _passes(
         self, examples: list[Any], counts: dict[str, int], step: int | None, between: Callable[[], None]
-    ) -> float:
+    ) -> torch.Tensor:
+        """The loss of this rank's share of the examples."""
         task, total = self._task, torch.zeros((), device=self._meter.device)
         self.optimizer.zero_grad()
-        for piece in split(task, examples, self.plan.micro_batch_tokens):
-            self._piece = piece
+        own = self._ranks.share(examples, task.length)
+        pieces = split(task, own, self.plan.micro_batch_tokens) if own else []
+        # A sharded base needs every rank in every pass, so one that has run out goes on with a filler.
+        for number in range(int(self._ranks.most(len(pieces)))):
+            real = number < len(pieces)
+            self._piece = pieces[number] if real else [task.shortened(examples[0], _FILLER_TOKENS)]
             between()
-            total += self._meter.capped(partial(self._pass, piece, counts, step))
-        return float(total)
+            total += self._meter.capped(partial(self._pass, self._piece, counts, step, real))
+        return total
 
-    def _pass(self, piece: list[Any], counts: dict[str, int], step: int | None) -> torch.Tensor:
+    def _pass(self, piece: list[Any], counts: dict[str, int], step: int | None, real: bool) -> torch.Tensor:
         sums = self._task.losses(piece, step)
         loss = torch.stack([self._task.weights[n] * sums[n] / max(1, counts[n]) for n in sums]).sum()
+        loss = loss if real else loss * 0
         self._meter.sample()
         if step is not None:
             self.scaler.scale(loss).backward()
         return loss.detach()
 
-    def _fitted(self, work: Callable[[], float]) -> float:
+    def _fitted(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Redo `work` in smaller pieces until it fits. The examples, and so the result, stay the same."""
-        while (result := unless_out_of_memory(work)) is None:
+        while (result := self._ranks.fitting(work)) is None:
             self.optimizer.zero_grad()
             self._meter.release()
             self._shrink()
@@ -118,9 +129,10 @@ class Stepper:
 
     def _shrink(self) -> None:
         task, plan = self._task, self.plan
-        tokens = task.cost(self._piece)
+        own = (task.cost(self._piece), len(self._piece)) if self._ranks.ran_out_here else None
+        tokens, count = min(filter(None, self._ranks.gather(own)))
         ran_out = f"Memory ran out in a pass of {tokens} tokens, so"
-        if len(self._piece) > 1:
+        if count > 1:
             self.plan = replace(
                 plan, micro_batch_tokens=tokens // 2, reason=f"{ran_out} passes are now {tokens // 2}."
             )

@@ -87,6 +87,11 @@ class Meter:
     def _cap(self) -> Iterator[None]:
         yield
 
+    @contextmanager
+    def uncapped(self) -> Iterator[None]:
+        """Lifts a cap on host memory, for a part of `capped` work that cannot be redone."""
+        yield
+
 
 class CpuMeter(Meter):
     """Memory is resident memory. The kernel kills instead of raising, so RLIMIT_DATA is the cap."""
@@ -98,7 +103,7 @@ class CpuMeter(Meter):
     # A machine with nothing left for its file cache and its other processes stalls before it kills.
     _SHARE_OF_FREE = 0.85
 
-    def __init__(self, device: torch.device, spec: Spec) -> None:
+    def __init__(self, device: torch.device, spec: Spec, sharers: int) -> None:
         self._allocator = Allocator()
         if spec.fast_path:
             self._allocator.keep_freed_memory(True)
@@ -111,7 +116,7 @@ class CpuMeter(Meter):
         self._ceiling = 2**62 if self._outer[0] == resource.RLIM_INFINITY else self._outer[0]
         self._gap = self._measure_gap()
         below_ceiling = self._ceiling - (self._gap or 0) - self._ROOM_TO_RECOVER
-        room = host.resident() + int(host.free_memory() * self._SHARE_OF_FREE)
+        room = host.resident() + int(host.free_memory() * self._SHARE_OF_FREE / sharers)
         super().__init__(device, max(1, min(room, below_ceiling)), spec.memory_limit)
         self._peak_at_mark = host.peak_resident()
 
@@ -170,6 +175,15 @@ class CpuMeter(Meter):
             yield
         finally:
             resource.setrlimit(resource.RLIMIT_DATA, self._outer)
+
+    @contextmanager
+    def uncapped(self) -> Iterator[None]:
+        cap = resource.getrlimit(resource.RLIMIT_DATA)
+        resource.setrlimit(resource.RLIMIT_DATA, self._outer)
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, cap)
 
 
 class CudaMeter(Meter):
@@ -233,5 +247,7 @@ class MpsMeter(Meter):
             torch.mps.set_per_process_memory_fraction(1.0)
 
 
-def meter_for(device: torch.device, spec: Spec) -> Meter:
-    return {"cpu": CpuMeter, "cuda": CudaMeter, "mps": MpsMeter}[device.type](device, spec)
+def meter_for(device: torch.device, spec: Spec, local_ranks: int) -> Meter:
+    if device.type == "cpu":
+        return CpuMeter(device, spec, local_ranks)
+    return {"cuda": CudaMeter, "mps": MpsMeter}[device.type](device, spec)

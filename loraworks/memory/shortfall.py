@@ -16,6 +16,9 @@ def shortfall(spec: Spec, meter: Meter, needed: int, why: str, fixes: list[str],
     roomy = -(-int(needed * 1.15) // (64 * MIB)) * 64
     more = f"raise memory_limit, to {roomy}MiB or more" if meter.limited else "use a device with more memory"
     fixes = [more, *fixes]
+    if spec.num_devices > 1:
+        copied = spec.parallelism == "ddp"
+        fixes.append("set parallelism=auto, which can shard the base" if copied else "raise num_devices")
     if spec.use_gradient_checkpointing is False:
         fixes.append("set use_gradient_checkpointing=auto, which keeps far fewer activations")
     if not spec.fast_path:

@@ -8,9 +8,9 @@ import torch
 
 from loraworks.engine.optimizers import state_bytes
 from loraworks.engine.task import Task
-from loraworks.memory.exhaustion import unless_out_of_memory
 from loraworks.memory.meters import Meter
 from loraworks.memory.shortfall import Shortfall, shortfall
+from loraworks.ranks.group import Ranks
 from loraworks.sizes import MIB, format_size
 from loraworks.spec import Spec
 
@@ -39,12 +39,17 @@ class Probe:
 
 
 class Tuner:
-    """Probes change no weight, optimiser or random state."""
+    """Probes change no weight, optimiser or random state.
 
-    def __init__(self, spec: Spec, task: Task, meter: Meter, per_step: int, total_tokens: int) -> None:
-        self._spec, self._task, self._meter = spec, task, meter
-        self._worst = task.longest(per_step)
-        self._total_tokens = total_tokens
+    All ranks run each probe and take the worst of their figures, so all come to the same plan.
+    """
+
+    def __init__(
+        self, spec: Spec, task: Task, meter: Meter, ranks: Ranks, per_step: int, total_tokens: int
+    ) -> None:
+        self._spec, self._task, self._meter, self._ranks = spec, task, meter, ranks
+        self._worst = task.longest(-(-per_step // ranks.size))
+        self._total_tokens = total_tokens / ranks.size
         self._probes: list[Probe] = []
         self._repeat = meter.device.type != "cpu"
 
@@ -92,7 +97,7 @@ class Tuner:
         chosen, last, misses = first, first, 0
         for piece in self._pieces(self._task.most_tokens):
             allowed = max(_PROBING_FLOOR_SECONDS, _PROBING_SHARE * self._total_tokens / chosen.rate)
-            left = allowed - (time.perf_counter() - started)
+            left = allowed - self._ranks.most(time.perf_counter() - started)
             expected = last.seconds * self._task.cost(piece) / last.tokens
             if expected > left:
                 return chosen, "The job is too short for a larger split to repay measuring it."
@@ -149,13 +154,14 @@ class Tuner:
 
         task.set_checkpointing(checkpointing)
         meter.mark()
-        seconds = unless_out_of_memory(lambda: meter.capped(rehearse))
-        peak = meter.peak()
+        seconds = self._ranks.fitting(lambda: meter.capped(rehearse))
+        peak = int(self._ranks.most(meter.peak()))
         for parameter in parameters:
             parameter.grad = None
         if seconds is None or peak > meter.budget:
             meter.release()
             return None
+        seconds = self._ranks.most(seconds)
         self._probes.append(
             Probe(task.cost(piece), checkpointing, peak, seconds, sum(map(task.length, piece)) / seconds)
         )

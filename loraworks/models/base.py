@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -36,7 +36,7 @@ def skeleton(name: str, config: Any) -> Any:
         )
 
 
-def load_base(name: str, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def load_base(name: str, config: Any, device: torch.device, dtype: torch.dtype | Literal["auto"]) -> Any:
     # Only eager attention soft-caps its scores.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
     with loading(name, "weights"):
@@ -61,14 +61,18 @@ def load_base(name: str, config: Any, device: torch.device, dtype: torch.dtype) 
 def set_checkpointing(model: torch.nn.Module, on: bool) -> None:
     """transformers checkpoints only in training mode, which would also turn the base's dropout on."""
     for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer) or type(layer).__name__ in _layer_classes(model):
+        if is_layer(model, layer):
             vars(layer).pop("forward", None)
             if on:
                 layer.forward = partial(_recomputed, layer.forward)
 
 
-def _layer_classes(model: torch.nn.Module) -> Any:
-    return getattr(model, "_no_split_modules", None) or ()
+def is_layer(model: torch.nn.Module, module: torch.nn.Module) -> bool:
+    names = getattr(model, "_no_split_modules", None) or ()
+    # Sharding gives a layer a class of its own, made from the one that is named.
+    return isinstance(module, GradientCheckpointingLayer) or any(
+        kind.__name__ in names for kind in type(module).__mro__
+    )
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

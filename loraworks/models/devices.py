@@ -8,12 +8,21 @@ from contextlib import contextmanager
 import torch
 
 from loraworks.errors import SpecError
+from loraworks.ranks.place import Place
 from loraworks.spec import Spec
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "no": torch.float32}
 
 
-def choose_device(spec: Spec) -> torch.device:
+def choose_device(spec: Spec, place: Place) -> torch.device:
+    if (kind := device_kind(spec, place)) != "cuda":
+        return torch.device(kind)
+    if place.size > 1:
+        torch.cuda.set_device(place.local_rank)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def device_kind(spec: Spec, place: Place) -> str:
     # Passes of varying length fragment the default allocator. This is read when CUDA starts.
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
@@ -23,7 +32,18 @@ def choose_device(spec: Spec) -> torch.device:
         raise SpecError(
             f"device is {kind}, but this machine has none that torch can use. Set device=auto.", "device"
         )
-    return torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+    if kind == "mps" and place.size > 1:
+        raise SpecError(
+            f"num_devices is {place.size}, but MPS is a single device. Set num_devices=1, or device=cpu.",
+            "num_devices",
+        )
+    if kind == "cuda" and place.local_size > (count := torch.cuda.device_count()):
+        raise SpecError(
+            f"The job needs {place.local_size} CUDA devices on this machine, one for each rank, but torch "
+            f"sees {count}. Lower num_devices, or add to CUDA_VISIBLE_DEVICES.",
+            "num_devices",
+        )
+    return kind
 
 
 def choose_precision(spec: Spec, device: torch.device) -> str:

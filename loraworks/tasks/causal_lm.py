@@ -14,6 +14,7 @@ from loraworks.fast.path import FastPath, PlainPath
 from loraworks.models.adapter import attach_adapter, never_learnt, unadapted_experts
 from loraworks.models.base import set_checkpointing
 from loraworks.models.dropout import CurrentPass, seed_dropout
+from loraworks.ranks.group import Ranks
 from loraworks.spec import Spec
 
 _TERM = "next_token"
@@ -55,6 +56,14 @@ class CausalLanguageModelling:
         if not self._spec.fast_path:
             return Choice(False, "fast_path is false.")
         self._path, choice = choose_path(self._plain, self._current, self.longest(2), self.dtype)
+        return choice
+
+    def agree_on_path(self, choice: Choice, ranks: Ranks) -> Choice:
+        """Devices of different kinds round differently, and ranks must all take one path."""
+        choice = min(ranks.gather(choice), key=lambda each: each.used)
+        if not choice.used and self._path is not self._plain:
+            self._path = self._plain
+            self._plain.activate()
         if choice.used and self._spec.dropout:
             self.notes.append(
                 "dropout gives each example its own activations, so shared prefixes are not computed once."

@@ -1,0 +1,48 @@
+"""The kinds of work that a request can name. Each imports torch only if this process does the work."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from loraworks.engine.reporting import Reporter
+from loraworks.ranks.place import ranks_to_start
+from loraworks.ranks.supervisor import on_ranks
+from loraworks.spec import Spec
+
+Request = dict[str, Any]
+
+
+def perform(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
+    """Raises `Stopped` if the reporter asks for a pause or a cancel."""
+    if request["kind"] != "data_report" and ranks_to_start(spec):
+        return on_ranks(spec, request, reporter)
+    return _KINDS[request["kind"]](spec, request, reporter)
+
+
+def _train(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
+    from loraworks.run import run_training
+
+    options = {n: request[n] for n in ("uploads", "memory_kills", "may_start_over") if n in request}
+    resume = request.get("resume", True)
+    return run_training(spec, Path(request["output"]), reporter, resume=resume, **options)
+
+
+def _plan(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
+    from loraworks.run import plan
+
+    return plan(spec)
+
+
+def _data_report(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
+    from loraworks.data.prepare import prepare
+    from loraworks.data.report import data_report
+    from loraworks.models.vocabulary import load_vocabulary
+
+    return data_report(prepare(spec, load_vocabulary(spec.base_model), request["uploads"]))
+
+
+_KINDS: dict[str, Callable[[Spec, Request, Reporter], dict[str, Any]]] = {
+    "train": _train,
+    "plan": _plan,
+    "data_report": _data_report,
+}
