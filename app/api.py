@@ -4,14 +4,14 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from app.context import Context
 from app.datasets.routes import router as datasets
 from app.guards import Guards
+from app.keys.routes import router as keys
+from app.operations.routes import router as operations
 from app.projects.results import router as results
 from app.projects.routes import router as projects
 from app.responses import ERROR_RESPONSES, add_error_handlers
-from app.settings import Settings
-from app.store.database import Database
+from app.store.upkeep import Store
 
 _DESCRIPTION = """
 Fine-tune a model in four calls:
@@ -21,11 +21,12 @@ Fine-tune a model in four calls:
 3. `POST /api/v1/projects/{id}/start`, then poll `/progress`.
 4. `GET /api/v1/projects/{id}/artifacts/lora_model.safetensors`.
 
-Every error is `{"error": {"message", "type", "param", "code"}}`.
+Every error is `{"error": {"message", "type", "param", "code"}}`. Once any key exists, send one as
+`Authorization: Bearer KEY`.
 """
 
 
-def create_app(settings: Settings, database: Database) -> FastAPI:
+def create_app(store: Store) -> FastAPI:
     app = FastAPI(
         title="loraworks",
         version=version("loraworks"),
@@ -33,15 +34,10 @@ def create_app(settings: Settings, database: Database) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.context = Context(settings, database)
-    app.add_middleware(Guards, max_upload_bytes=settings.max_upload_bytes)
+    app.state.store = store
+    app.add_middleware(Guards, store=store)
     add_error_handlers(app)
-    for router in (projects, results, datasets):
+    for router in (projects, results, datasets, keys):
         app.include_router(router, prefix="/api/v1", responses=ERROR_RESPONSES)
-
-    @app.get("/healthz", tags=["service"])
-    async def health() -> dict[str, str]:
-        """Answers as long as the API process is up."""
-        return {"status": "ok"}
-
+    app.include_router(operations)
     return app

@@ -1,22 +1,66 @@
 """What every route is given."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-from fastapi import Depends, Request
+from fastapi import Depends, Request, Security
+from fastapi.security import HTTPBearer
+from sqlalchemy import ColumnElement, make_url, true
 
-from app.settings import Settings
-from app.store.database import Database
+from app.store.upkeep import Store
+from loraworks.errors import ForbiddenError
+from loraworks.paths import confine
+from loraworks.spec import Spec
 
 
 @dataclass(frozen=True)
-class Context:
-    settings: Settings
-    database: Database
+class Caller:
+    id: str  # of the key, which owns what it makes
+    admin: bool
+    max_queued_jobs: int | None = None
+    max_stored_bytes: int | None = None
+
+    @property
+    def only(self) -> str | None:
+        """The one owner whose things it sees. None for all."""
+        return None if self.admin else self.id
+
+    def sees(self, table: Any) -> ColumnElement[bool]:
+        return true() if self.admin else table.owner == self.id
 
 
-async def _context(request: Request) -> Context:
-    return request.app.state.context
+@dataclass(frozen=True)
+class Context(Store):
+    caller: Caller
+
+    def confined(self, spec: Spec) -> Spec:
+        """A data root may hold the service's own files, which have every key's data in them."""
+        settings = self.settings
+        own = [settings.home / name for name in ("cache", "work", "loraworks.db")]
+        if self.storage.folder:
+            own += [self.storage.folder / "datasets", self.storage.folder / "projects"]
+        if settings.database_url and self.database.is_sqlite:
+            own.append(Path(make_url(settings.database_url).database or ""))
+        own += [path.with_name(f"{path.name}-wal") for path in own]
+        return confine(spec, settings.data_roots, [] if self.caller.admin else own)
+
+
+# The guards have checked the key before any body is read. This puts it in the OpenAPI page.
+_bearer = HTTPBearer(auto_error=False, scheme_name="key", description="Needed once any key exists.")
+
+
+async def _context(request: Request, _: Annotated[Any, Security(_bearer)]) -> Context:
+    return Context(**vars(request.app.state.store), caller=request.state.caller)
 
 
 Service = Annotated[Context, Depends(_context)]
+
+
+async def _admin(context: Service) -> Context:
+    if not context.caller.admin:
+        raise ForbiddenError("This needs an admin key. `loraworks keys create NAME --admin` makes one.")
+    return context
+
+
+Admin = Annotated[Context, Depends(_admin)]

@@ -3,15 +3,21 @@
 import ipaddress
 from urllib.parse import urlsplit
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from app.context import Caller
+from app.keys import logic as keys
 from app.responses import error_response
-from loraworks.errors import ForbiddenError, LoraworksError, TooLargeError
+from app.store.tables import NO_KEY
+from app.store.upkeep import Store
+from loraworks.errors import ForbiddenError, LoraworksError, TooLargeError, UnauthorizedError
 from loraworks.sizes import KIB, MIB, format_size
 
+OPEN_PATHS = ("/healthz", "/readyz", "/docs", "/openapi.json")
 MAX_JSON_BYTES = 4 * MIB
-_MULTIPART_ROOM = 16 * KIB
+MULTIPART_ROOM = 16 * KIB
 
 
 def is_loopback(host: str) -> bool:
@@ -22,11 +28,27 @@ def is_loopback(host: str) -> bool:
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, max_upload_bytes: int) -> None:
-        self._app, self._max_upload_bytes = app, max_upload_bytes
+    def __init__(self, app: ASGIApp, store: Store) -> None:
+        self._app, self._max_upload_bytes = app, store.settings.max_upload_bytes
+        self._database, self._keys_exist = store.database, False
+
+    def _caller(self, scope: Scope, headers: Headers) -> Caller:
+        self._keys_exist = self._keys_exist or keys.any_exists(self._database)
+        # The address is looked at too, in case the database was replaced by one with no keys.
+        if not self._keys_exist and is_loopback((scope.get("server") or [""])[0]):
+            _refuse_web_pages(headers)
+            return Caller(NO_KEY, admin=True)
+        scheme, _, secret = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            raise UnauthorizedError(
+                "Send a key, in the header `Authorization: Bearer KEY`. `loraworks keys create` makes one."
+            )
+        if caller := keys.caller_with(self._database, secret.strip()):
+            return caller
+        raise UnauthorizedError("The key is unknown or revoked. Ask the service's operator for another.")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         if scope["path"] == "/api/v1/datasets":
@@ -34,15 +56,16 @@ class Guards:
                 self._max_upload_bytes,
                 "Compress it, use dataset_path, or raise LORAWORKS_MAX_UPLOAD_BYTES.",
             )
-            allowed = limit + _MULTIPART_ROOM
+            allowed = limit + MULTIPART_ROOM
         else:
             limit, allowed, fix = MAX_JSON_BYTES, MAX_JSON_BYTES, "Send data to POST /api/v1/datasets."
         too_large = TooLargeError(f"The request is larger than the limit of {format_size(limit)}. {fix}")
-        refusal = _foreign(headers) or (
-            too_large if int(headers.get("content-length", 0)) > allowed else None
-        )
-        if refusal:
-            return await error_response(refusal)(scope, receive, send)
+        try:
+            scope.setdefault("state", {})["caller"] = await run_in_threadpool(self._caller, scope, headers)
+            if int(headers.get("content-length", 0)) > allowed:
+                raise too_large
+        except LoraworksError as error:
+            return await error_response(error)(scope, receive, send)
 
         received = 0
 
@@ -56,8 +79,8 @@ class Guards:
         return await self._app(scope, counted, send)
 
 
-def _foreign(headers: Headers) -> LoraworksError | None:
-    """There is no key on loopback, so a web page must not be able to drive the API.
+def _refuse_web_pages(headers: Headers) -> None:
+    """While no key is needed, a web page must not be able to drive the API.
 
     A page can point its own name at 127.0.0.1, which shows in Host, or post across sites, which
     shows in Origin.
@@ -68,9 +91,8 @@ def _foreign(headers: Headers) -> LoraworksError | None:
     except ValueError:
         local = False
     if not local:
-        return ForbiddenError(
+        raise ForbiddenError(
             "The Host header must be localhost or a loopback address. Call http://127.0.0.1."
         )
     if origin is not None and origin != f"http://{host}":
-        return ForbiddenError("Requests from other web pages are refused. Leave the Origin header out.")
-    return None
+        raise ForbiddenError("Requests from other web pages are refused. Leave the Origin header out.")

@@ -1,15 +1,18 @@
 """The shapes that all routes share: pages and errors."""
 
 import json
+import logging
 from typing import Annotated, Any, Generic, TypeVar
 
-from fastapi import FastAPI, Query, Request, Response
+from fastapi import FastAPI, Header, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from loraworks.errors import InputError, LoraworksError, SpecError
+from loraworks.errors import InputError, LoraworksError, SpecError, StorageError
 from loraworks.spec import spec_error
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
@@ -17,6 +20,16 @@ After = Annotated[
     str | None, Query(max_length=100, description="The id of the last item of the page before.")
 ]
 Limit = Annotated[int, Query(ge=1, le=1000)]
+IdempotencyKey = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key",
+        min_length=1,
+        max_length=255,
+        description="Sending the same request with the same value again answers with what the first made.",
+    ),
+]
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
 
 
 class Page(BaseModel, Generic[Item]):
@@ -36,17 +49,26 @@ class ErrorBody(BaseModel):
 
 
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    401: {"model": ErrorBody, "description": "The key is missing, unknown or revoked."},
     404: {"model": ErrorBody, "description": "There is no such thing."},
     409: {"model": ErrorBody, "description": "Not possible in the present state."},
     422: {"model": ErrorBody, "description": "Bad input. The message has the cause and the fix."},
+    503: {"model": ErrorBody, "description": "The database or the storage is away. See `Retry-After`."},
     "default": {"model": ErrorBody, "description": "Any other error."},
 }
 
 
+def answers_with(media_type: str) -> dict[str, Any]:
+    """A route's options, for an answer that is not JSON although its errors are."""
+    return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}
+
+
 def error_response(error: LoraworksError, headers: Any = None) -> Response:
+    if isinstance(error, StorageError) and error.__cause__:
+        log.warning("%s", error, exc_info=error)
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     body = {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-    return Response(json.dumps(body), error.status, headers, "application/json")
+    return Response(json.dumps(body), error.status, headers or _HEADERS.get(error.status), "application/json")
 
 
 def add_error_handlers(app: FastAPI) -> None:

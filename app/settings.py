@@ -1,15 +1,19 @@
 """The service's settings, from `LORAWORKS_*` environment variables. None is required."""
 
+import base64
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from loraworks.errors import InputError
 from loraworks.paths import default_home
 from loraworks.sizes import GIB, parse_size
+
+_S3_OPTIONS = {"endpoint_url", "region"}
 
 
 class Settings(BaseSettings):
@@ -18,9 +22,13 @@ class Settings(BaseSettings):
     )
 
     home: Path = Field(default_factory=default_home)
-    """Holds the database, uploads, results and the token cache. Default: `~/.loraworks`."""
-    database_url: str | None = None
-    """A `sqlite:///` URL. Default: `loraworks.db` in the home."""
+    """Holds the token cache and running jobs, and by default all else. Default: `~/.loraworks`."""
+    database_url: str | None = Field(None, repr=False)
+    """`postgresql://user:password@host/name` or `sqlite:///file`. Default: `loraworks.db` in the home."""
+    broker_url: str | None = Field(None, repr=False)
+    """`redis://` or `rediss://`, through which Celery wakes workers. Without it they only poll."""
+    storage_url: str | None = Field(None, repr=False)
+    """A shared folder, or `s3://bucket/prefix?endpoint_url=…&region=…`. Default: the home."""
     data_roots: Annotated[list[Path], NoDecode] = Field(default_factory=lambda: [Path.cwd()])
     """Folders that requests may name paths in, separated as in PATH. Default: the working folder."""
     lease_seconds: float = Field(60, ge=1, le=86_400)
@@ -31,10 +39,16 @@ class Settings(BaseSettings):
     """A trainer that reports nothing for this long is killed, which counts as a crash."""
     max_upload_bytes: int = Field(10 * GIB, ge=1)
     """The largest upload: bytes, or a size such as `2GiB`."""
-    broker_url: None = None
-    """Not supported yet, and refused: workers poll the database."""
-    storage_url: None = None
-    """Not supported yet, and refused: files are kept in the home."""
+    poll_seconds: float | None = Field(None, gt=0, le=86_400)
+    """How often an idle worker looks for jobs. Default: 5 with a broker, 1 without, 0.25 on SQLite."""
+    device_memory: int | None = Field(None, ge=1, le=2**60)
+    """The most that a job may use of one of this worker's devices: bytes, or a size. Default: all."""
+    webhook_urls: Annotated[list[str], NoDecode] = Field([], repr=False)
+    """Addresses, separated by spaces, that the API posts each change of status to."""
+    webhook_secret: str | None = Field(None, repr=False, min_length=16)
+    """Signs webhooks: text of at least 16 characters, or `whsec_` and base64."""
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """The API's and the workers' own logs. `auto` is text on a terminal, and JSON elsewhere."""
 
     @field_validator("data_roots", mode="before")
     @classmethod
@@ -49,23 +63,79 @@ class Settings(BaseSettings):
     def _absolute(cls, home: Path) -> Path:
         return home.expanduser().absolute()
 
-    @field_validator("max_upload_bytes", mode="before")
+    @field_validator("max_upload_bytes", "device_memory", mode="before")
     @classmethod
     def _size(cls, value: Any) -> Any:
         return parse_size(value) if isinstance(value, str) else value
 
     @field_validator("database_url")
     @classmethod
-    def _sqlite_only(cls, url: str | None) -> str | None:
+    def _database(cls, url: str | None) -> str | None:
+        if url and url.startswith(("postgres://", "postgresql://", "postgresql+psycopg://")):
+            _has_valid_port(url)
+            return f"postgresql+psycopg://{url.partition('://')[2]}"
         if url and (not url.startswith("sqlite:///") or url.endswith((":memory:", "///"))):
-            raise ValueError("only a SQLite file is supported yet, as sqlite:///path/to/file.db")
+            raise ValueError("it should be postgresql://user:password@host/name or sqlite:///path/to/file.db")
         return url
 
-    @field_validator("broker_url", "storage_url", mode="before")
+    @field_validator("broker_url")
     @classmethod
-    def _unsupported(cls, value: Any) -> None:
-        if value:
-            raise ValueError("it is not supported yet, so unset it")
+    def _broker(cls, url: str | None) -> str | None:
+        if url and not (url.startswith(("redis://", "rediss://")) and _has_valid_port(url)):
+            raise ValueError("it should be redis://:password@host:port/0, or unset")
+        return url
+
+    @field_validator("storage_url")
+    @classmethod
+    def _storage(cls, url: str | None) -> str | None:
+        if url is None or "://" not in (folder := url.removeprefix("file://")):
+            return url and str(Path(folder).expanduser().absolute())
+        parts = urlsplit(url)
+        if parts.scheme != "s3" or not parts.netloc or "@" in parts.netloc:
+            raise ValueError(
+                "it should be a folder or s3://bucket/prefix, with credentials in AWS_* variables"
+            )
+        if {name for name, _ in parse_qsl(parts.query)} - _S3_OPTIONS:
+            raise ValueError("its only options are endpoint_url and region")
+        return url
+
+    @field_validator("webhook_urls", mode="before")
+    @classmethod
+    def _addresses(cls, value: Any) -> Any:
+        urls = value.split() if isinstance(value, str) else value
+        if not all(url.startswith(("http://", "https://")) and _has_valid_port(url) for url in urls):
+            raise ValueError("each address should start with http:// or https://")
+        return urls
+
+    @model_validator(mode="after")
+    def _signed(self) -> Self:
+        if self.webhook_urls and not self.webhook_secret:
+            raise ValueError("LORAWORKS_WEBHOOK_URLS needs LORAWORKS_WEBHOOK_SECRET, to sign with")
+        try:
+            self.webhook_key()
+        except ValueError:
+            raise ValueError(
+                "LORAWORKS_WEBHOOK_SECRET starts with whsec_, so the rest should be base64"
+            ) from None
+        return self
+
+    def webhook_key(self) -> bytes:
+        secret = self.webhook_secret or ""
+        return base64.b64decode(secret[6:], validate=True) if secret.startswith("whsec_") else secret.encode()
+
+    def secrets(self) -> list[str]:
+        """What must reach no log."""
+        urls = [self.database_url, self.broker_url, *self.webhook_urls]
+        passwords = [urlsplit(url).password or "" for url in urls if url]
+        others = [self.webhook_secret, os.environ.get("AWS_SECRET_ACCESS_KEY"), os.environ.get("HF_TOKEN")]
+        return [s for s in (*self.webhook_urls, *passwords, *map(unquote, passwords), *others) if s]
+
+
+def _has_valid_port(url: str) -> bool:
+    try:
+        return urlsplit(url).port != 0
+    except ValueError:  # its message would quote part of a password that holds a slash
+        raise ValueError("its port is no number. In a password, write / as %2F and # as %23") from None
 
 
 def load_settings() -> Settings:
@@ -74,7 +144,8 @@ def load_settings() -> Settings:
     except ValidationError as error:
         # The values stay out of the message, since a URL may hold a password.
         faults = [
-            f"LORAWORKS_{str(e['loc'][0]).upper()}: {e['msg'].removeprefix('Value error, ')}."
+            "".join(f"LORAWORKS_{str(name).upper()}: " for name in e["loc"][:1])
+            + f"{e['msg'].removeprefix('Value error, ')}."
             for e in error.errors()
         ]
         raise InputError(" ".join(faults)) from None

@@ -47,6 +47,11 @@ class TooLargeError(InputError):
     status = 413
 
 
+class UnauthorizedError(InputError):
+    code = "invalid_api_key"
+    status = 401
+
+
 class ForbiddenError(InputError):
     code = "forbidden"
     status = 403
@@ -67,6 +72,11 @@ class BusyError(InputError):
     status = 429
 
 
+class QuotaError(InputError):
+    code = "quota_exceeded"
+    status = 429
+
+
 class TrainingError(LoraworksError):
     code = "training_failed"
 
@@ -78,6 +88,13 @@ class CrashError(LoraworksError):
 class StorageError(LoraworksError):
     code = "storage_error"
     status = 507
+
+
+class UnavailableError(StorageError):
+    """A server that the service needs is away. Trying again later may work."""
+
+    code = "unavailable"
+    status = 503
 
 
 def error_from_code(code: str, message: str, param: str | None = None) -> LoraworksError:

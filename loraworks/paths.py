@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +38,24 @@ def map_paths(settings: dict[str, Any], change: Callable[[str, str], str]) -> di
     return result
 
 
-def confine(spec: Spec, roots: Sequence[Path]) -> Spec:
-    """The spec with its paths made absolute, or an error if one leads outside `roots`."""
-    roots = [root.resolve() for root in roots]
+def confine(
+    spec: Spec, roots: Sequence[Path], private: Sequence[Path] = (), copied: Container[str] = ()
+) -> Spec:
+    """The spec with its paths made absolute, or an error if one leads outside `roots`.
+
+    What is, or holds, one of `private` counts as outside. Datasets in `copied` are left as they are.
+    """
+    roots, private = [root.resolve() for root in roots], [path.resolve() for path in private]
 
     def inside(path: Path) -> bool:
         real = Path(os.path.realpath(path))
-        return any(real.is_relative_to(root) for root in roots)
+        return any(real.is_relative_to(root) for root in roots) and not any(
+            real.is_relative_to(own) or own.is_relative_to(real) for own in private
+        )
 
     def resolve(value: str, param: str) -> str:
+        if value in copied and param != "base_model":
+            return value
         # The working folder comes last, so that a file there cannot pass as a name on the hub.
         path = next((folder / value for folder in (*roots, Path.cwd()) if exists(folder / value)), None)
         may_be_on_hub = not param.endswith("path") and HUB_ID.fullmatch(value)

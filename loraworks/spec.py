@@ -52,6 +52,12 @@ Number = Annotated[float, BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0, le=10**6), BeforeValidator(_not_bool)]
 NonNegative = Annotated[float, Field(ge=0, le=10**6), BeforeValidator(_not_bool)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_bool)]
+Size = Annotated[
+    int,
+    Field(ge=1, le=2**60),
+    BeforeValidator(_not_bool),
+    BeforeValidator(lambda value: parse_size(value) if isinstance(value, str) else value, int | str),
+]
 Name = Annotated[str, Field(min_length=1, max_length=1024), BeforeValidator(_as_text)]
 Text = Annotated[str, Field(min_length=1, max_length=200_000)]
 AutoCount = Annotated[Literal["auto"] | Count, _expect('"auto" or a whole number from 1 to 1,000,000,000')]
@@ -363,7 +369,7 @@ class Spec(DataSpec):
     """Recompute activations in the backward pass. `auto` does so only if the job would not fit."""
     use_8bit_optimizer: bool = False
     """Keep AdamW's state in 8 bits, with bitsandbytes."""
-    memory_limit: Annotated[int, Field(ge=1, le=2**60), BeforeValidator(_not_bool)] | None = None
+    memory_limit: Size | None = None
     """A cap on the trainer: bytes, or a size such as `3GiB`. Without it, what is free on the device."""
     micro_batch_tokens: AutoCount = "auto"
     """Tokens that go through the model at once. A number pins it, unless that runs out of memory."""
@@ -387,11 +393,6 @@ class Spec(DataSpec):
     @classmethod
     def _yaml_no(cls, value: Any) -> Any:
         return "no" if value is False else value
-
-    @field_validator("memory_limit", mode="before", json_schema_input_type=int | str | None)
-    @classmethod
-    def _size(cls, value: Any) -> Any:
-        return parse_size(value) if isinstance(value, str) else value
 
     @field_validator("target_modules", mode="before")
     @classmethod

@@ -13,7 +13,42 @@ from types import SimpleNamespace  # noqa: E402
 import pytest  # noqa: E402
 
 from app.cli.main import main  # noqa: E402
-from tests import tiny  # noqa: E402
+from tests import servers, tiny  # noqa: E402
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A test whose program is not installed is skipped, except in CI."""
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(servers.Missing) and not os.environ.get("CI"):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(call.excinfo.value))
+    return report
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with servers.Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis():
+    with servers.Redis() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with servers.S3() as server:
+        yield server
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgres"])
+def new_database(request, tmp_path_factory):
+    """A function that gives the URL of an empty database."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres").new_database
+    return lambda: f"sqlite:///{tmp_path_factory.mktemp('database')}/test.db"
 
 
 @pytest.fixture(scope="session", autouse=True)

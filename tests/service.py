@@ -22,6 +22,13 @@ def eventually(condition, seconds=120):
     return result
 
 
+def refusal(response, status):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
+
+
 def gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -29,21 +36,29 @@ def gone(process):
         return True
 
 
+def environment(**settings):
+    """A name in capitals is a variable as it stands."""
+    return os.environ | {k if k.isupper() else f"LORAWORKS_{k.upper()}": str(v) for k, v in settings.items()}
+
+
 class Service:
-    def __init__(self, home, roots, *flags, **settings):
-        self.home, self._flags = home, flags
-        settings |= {"home": home, "data_roots": roots}
-        self._environment = os.environ | {f"LORAWORKS_{k.upper()}": str(v) for k, v in settings.items()}
+    def __init__(self, home, roots, *flags, key=None, **settings):
+        self.home, self._flags, self._key = home, flags, key
+        self.environment = environment(home=home, data_roots=roots, **settings)
         self.start()
 
     def start(self):
         log = self.home / "serve.log"
         with log.open("w") as file:
             self.process = subprocess.Popen(
-                [LORAWORKS, "serve", "--port", "0", *self._flags], env=self._environment, stderr=file
+                [LORAWORKS, "serve", "--port", "0", *self._flags], env=self.environment, stderr=file
             )
         self.url = eventually(lambda: re.search(r"is at (\S+) ", log.read_text()), 30)[1]
-        self.http = httpx.Client(base_url=f"{self.url}/api/v1", timeout=120, trust_env=False)
+        self.http = self.client(self._key)
+
+    def client(self, key):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return httpx.Client(base_url=f"{self.url}/api/v1", headers=headers, timeout=120, trust_env=False)
 
     def child(self, word):
         """The one process of this service that has `word` in its command."""

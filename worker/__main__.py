@@ -7,24 +7,36 @@ import sys
 import threading
 
 from app.settings import load_settings
-from loraworks.outputs import LOG_FORMAT
-from worker.claiming import work
+from app.store.upkeep import Store
+from loraworks.logs import log_to_stderr
+from worker.claiming import Worker
+from worker.drain import Drain
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
-    stopping = threading.Event()
+    draining = Drain()
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stopping.set())
+        signal.signal(number, lambda *_: draining.begin())
+    settings = load_settings()
+    log_to_stderr(settings.log_format, settings.secrets())
 
     def stop_with_parent() -> None:
         while os.read(0, 1024):
             pass
-        stopping.set()
+        draining.begin()
 
     if "--embedded" in sys.argv:
         threading.Thread(target=stop_with_parent, daemon=True).start()
-    work(load_settings(), stopping)
+    store = Store.open(settings, connections=2)
+    worker = Worker(store, draining)
+    if settings.broker_url:
+        from worker.broker import listen
+
+        listen(settings.broker_url, worker, store.bell)
+    worker.work()
+    store.bell.finish(0.5)
+    logging.shutdown()
+    os._exit(0)  # Celery's threads would keep the process alive
 
 
 if __name__ == "__main__":

@@ -1,49 +1,101 @@
-"""The worker's loop: sweep expired leases, claim the oldest job, run it."""
+"""A worker: it says that it is there, claims the jobs that its free devices can hold, and runs them."""
 
 import logging
+import secrets
+import socket
 import threading
 import time
+from contextlib import suppress
 
-from app.settings import Settings
-from app.store import jobs
-from app.store.database import Database
+from app.store import jobs, workers
+from app.store.queue import Offer
+from app.store.tables import Job
+from app.store.upkeep import Store, Sweeper, repeat
 from loraworks.errors import StorageError
-from worker.watching import run_attempt
+from worker import drain
+from worker.attempt import Attempt
+from worker.devices import find_devices
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25
 
+class Worker:
+    def __init__(self, store: Store, draining: drain.Drain) -> None:
+        self._store, self._drain = store, draining
+        self.id = f"{socket.gethostname()[:40]}-{secrets.token_hex(4)}"
+        self._devices = find_devices(self.id, store.settings.device_memory)
+        self._busy: frozenset[str] = frozenset()
+        self._claiming, self._registering = threading.Lock(), threading.Lock()
+        self._wake, self._gone = threading.Event(), False
 
-def work(settings: Settings, stopping: threading.Event) -> None:
-    database = Database(settings)
-    threading.Thread(target=_sweep, args=(settings, database), daemon=True).start()
-    while not stopping.is_set():
-        try:
-            if not claim_and_run(settings, database, stopping):
-                time.sleep(_POLL_SECONDS)
-        except StorageError as error:
-            log.error("%s", error)
-            time.sleep(1)
+    def work(self) -> None:
+        """Until it is drained."""
+        settings = self._store.settings
+        usual = 5 if settings.broker_url else 0.25 if self._store.database.is_sqlite else 1
+        poll = settings.poll_seconds or min(usual, settings.lease_seconds / 4)
+        repeat(self._register, settings.lease_seconds / 6)
+        Sweeper(self._store, self._wake.set).start()
+        repeat(lambda: self._poll(poll), 1)
+        names = ", ".join(f"{device.kind} ({device.name})" for device in self._devices)
+        log.info("The worker is ready, with %s.", names, extra={"worker": self.id})
+        while not self._drain.past():
+            time.sleep(0.05)
 
+        log.info("The worker is draining.", extra={"worker": self.id})
+        # On a thread, since a database that hangs must not keep the process past its time.
+        leaving = threading.Thread(target=self._leave, daemon=True)
+        leaving.start()
+        while leaving.is_alive() and not self._drain.past(drain.EXIT):
+            leaving.join(0.05)
 
-def claim_and_run(settings: Settings, database: Database, stopping: threading.Event) -> bool:
-    """False if no job was waiting."""
-    with database.read() as session:  # an idle worker takes no write lock
-        if not jobs.any_queued(session):
-            return False
-    with database.write() as session:
-        job = jobs.claim(session, settings.lease_seconds)
-    if job:
-        run_attempt(settings, database, job, stopping)
-    return job is not None
-
-
-def _sweep(settings: Settings, database: Database) -> None:
-    while True:
-        try:
+    def claim_and_run(self) -> bool:
+        """Start the next job, on a thread of its own. False if there is none for this worker now."""
+        database = self._store.database
+        with self._claiming:
+            if self._drain.past() or len(self._busy) == len(self._devices):
+                return False
+            offer = Offer(self.id, self._devices, self._busy)
+            with database.read() as session:  # an idle worker takes no lock
+                if not offer.next_job(session, offer.free(session), locked=False):
+                    return False
             with database.write() as session:
-                jobs.sweep(session, settings.max_crashes)
-        except StorageError as error:
-            log.error("%s", error)
-        time.sleep(settings.lease_seconds / 4)
+                claimed = jobs.claim(session, offer, self._store.settings.lease_seconds)
+            if claimed:
+                self._busy |= {device.uuid for device in claimed[1]}
+                threading.Thread(target=self._run, args=claimed, daemon=True).start()
+            return claimed is not None
+
+    def is_full(self) -> bool:
+        """Whether it has no room for a job with `device: auto`."""
+        return all(d.uuid in self._busy for d in self._devices if d.kind == self._devices[0].kind)
+
+    def _poll(self, seconds: float) -> bool:
+        self._wake.clear()
+        if not self.claim_and_run():
+            self._wake.wait(seconds)
+        return True
+
+    def _run(self, job: Job, devices: list[workers.Device]) -> None:
+        try:
+            Attempt(self._store, job, devices, self._drain).run()
+        finally:
+            self._store.bell.ring()  # the job may be back in the queue
+            with self._claiming:
+                self._busy -= {device.uuid for device in devices}
+            self._wake.set()
+
+    def _register(self) -> None:
+        settings = self._store.settings
+        self._devices = find_devices(self.id, settings.device_memory)
+        with self._registering, self._store.database.write() as session:
+            if not self._gone:
+                workers.register(session, self.id, self._devices, settings.lease_seconds, self._drain.past())
+
+    def _leave(self) -> None:
+        with suppress(StorageError):
+            self._register()
+        while self._claiming.locked() or self._busy:
+            time.sleep(0.05)
+        with suppress(StorageError), self._registering, self._store.database.write() as session:
+            self._gone = True
+            workers.unregister(session, self.id)

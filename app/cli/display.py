@@ -68,8 +68,11 @@ def progress_bar() -> Iterator[Callable[[Mapping[str, Any]], None]]:
             figures += [] if now["current_loss"] is None else [f"loss {now['current_loss']:.3f}"]
             figures += [f"{now['eta_seconds']:.0f} s left"] if now["eta_seconds"] else []
             figures += [f"number {now['queue_position']} in the queue"] if now.get("queue_position") else []
+            figures += [now["queue_note"]] if now.get("queue_note") else []
             bar.update(task, description=phase, completed=step, total=total, figures=", ".join(figures))
-            if bar.disable and printed != (printed := (phase, int(now["progress"] * 10))):
+            if bar.disable and printed != (
+                printed := (phase, int(now["progress"] * 10), now.get("queue_note"))
+            ):
                 say(f"{phase}: {', '.join(figures)}".removesuffix(": "))
 
         yield update

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from app.cli import keys
 from loraworks.config_file import read_config, with_overrides
 from loraworks.errors import InputError, LoraworksError
 from loraworks.spec import Spec
@@ -20,6 +21,7 @@ cli = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+cli.add_typer(keys.cli, name="keys")
 
 Config = Annotated[Path, typer.Argument(help="A YAML file of settings.", show_default=False)]
 Overrides = Annotated[
@@ -39,7 +41,9 @@ def _spec(config: Path, overrides: list[str] | None) -> Spec:
 
 @cli.command()
 def serve(
-    host: Annotated[str, typer.Option(help="A loopback address.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="Any but a loopback address needs an API key to exist.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65_535)] = 8000,
     worker: Annotated[bool, typer.Option(help="Run jobs too.")] = True,
 ) -> None:
@@ -51,16 +55,16 @@ def serve(
 
 @cli.command()
 def worker() -> None:
-    """Run jobs from the database of a service on this machine."""
+    """Join a pool, and run its jobs. SIGTERM checkpoints them and hands them back."""
     from app.cli.serving import WORKER_COMMAND, migrated
 
-    migrated()
+    migrated(patient=True)
     os.execv(sys.executable, WORKER_COMMAND)
 
 
 @cli.command()
 def migrate() -> None:
-    """Bring the database up to this version. `serve` does so too."""
+    """Bring the database up to this version. `serve` and `worker` do so too."""
     from app.cli.serving import migrated
 
     migrated()
@@ -117,13 +121,14 @@ def submit(
     config: Config,
     overrides: Overrides = None,
     url: Annotated[str, typer.Option(envvar="LORAWORKS_URL", help="The service.")] = "http://127.0.0.1:8000",
+    key: Annotated[str | None, typer.Option(envvar="LORAWORKS_API_KEY", help="An API key.")] = None,
     wait: Annotated[bool, typer.Option(help="Show progress until the job ends.")] = True,
     output: Annotated[Path | None, typer.Option(help="Download the results into this folder.")] = None,
 ) -> None:
     """Send a job and its data files to a service, and print the project's id."""
     from app.cli.submitting import submit_job
 
-    submit_job(_spec(config, overrides), url, wait, output)
+    submit_job(_spec(config, overrides), url, key, wait, output)
 
 
 @cli.command()

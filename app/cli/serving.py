@@ -1,6 +1,7 @@
 """`loraworks serve`: the API in this process, and a worker beside it."""
 
 import gc
+import logging
 import socket
 import subprocess
 import sys
@@ -13,29 +14,47 @@ from fastapi import FastAPI
 
 from app.api import create_app
 from app.guards import is_loopback
-from app.settings import Settings, load_settings
+from app.keys import logic as keys
+from app.operations.webhooks import Webhooks, forget_old_events
+from app.settings import load_settings
+from app.store import chores
 from app.store.database import Database
+from app.store.upkeep import Store, Sweeper, repeat
 from loraworks.errors import InputError
+from loraworks.logs import log_to_stderr
 
+log = logging.getLogger(__name__)
+
+_WAIT_FOR_DATABASE_SECONDS = 60
 # -P keeps the working folder off the path, where the user may have a worker.py of their own.
 WORKER_COMMAND = [sys.executable, "-P", "-m", "worker"]
 
 
-def migrated() -> tuple[Settings, Database]:
+def migrated(patient: bool = False) -> Database:
     settings = load_settings()
+    if patient:
+        log_to_stderr(settings.log_format, settings.secrets())
     database = Database(settings)
-    database.migrate()
-    return settings, database
+    database.migrate(_WAIT_FOR_DATABASE_SECONDS if patient else 0)
+    return database
+
+
+def _start_upkeep(store: Store) -> None:
+    Sweeper(store).start()
+    repeat(lambda: chores.do_next(store.database, store.storage), 1)
+    repeat(lambda: forget_old_events(store), 600)
+    if store.settings.webhook_urls:
+        repeat(Webhooks(store).send_due, 0.5)
 
 
 def serve(host: str, port: int, with_worker: bool) -> None:
-    if not is_loopback(host):
+    migrated(patient=True).engine.dispose()
+    store = Store.open(load_settings())
+    if not is_loopback(host) and not keys.any_exists(store.database):
         raise InputError(
-            f"The API has no keys yet, so it listens on loopback only, not on {host}. "
-            "To reach it from another "
-            f"machine, forward the port: ssh -L {port}:127.0.0.1:{port} SERVER."
+            f"With no API key, the service listens on loopback only, not on {host}. Make one first: "
+            "loraworks keys create NAME --admin."
         )
-    settings, database = migrated()
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -50,20 +69,20 @@ def serve(host: str, port: int, with_worker: bool) -> None:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         worker = _EmbeddedWorker() if with_worker else None
-        print(
-            f"loraworks is at {url} (reference: {url}/docs). Its files are in {settings.home}.",
-            file=sys.stderr,
-            flush=True,
+        _start_upkeep(store)
+        log.info(
+            "loraworks is at %s (reference: %s/docs). Its files are in %s", url, url, store.storage.shown("")
         )
         yield
         if worker:
             worker.stop()
 
-    app = create_app(settings, database)
+    app = create_app(store)
     app.router.lifespan_context = lifespan
     gc.freeze()  # a full collection of everything imported would stall a poll
     with suppress(KeyboardInterrupt):
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
+        config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5)
+        uvicorn.Server(config).run([listener])
 
 
 class _EmbeddedWorker:
@@ -81,9 +100,8 @@ class _EmbeddedWorker:
         while not self._stopping.wait(1):
             with self._lock:
                 if self._process.poll() is not None and not self._stopping.is_set():
-                    print(
-                        f"The worker ended with status {self._process.returncode}; starting another.",
-                        file=sys.stderr,
+                    log.warning(
+                        "The worker ended with status %s; starting another.", self._process.returncode
                     )
                     self._process.communicate()
                     self._process = self._start()

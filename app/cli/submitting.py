@@ -1,6 +1,7 @@
 """`loraworks submit`: a job through a service's REST API."""
 
 import os
+import secrets
 import time
 from pathlib import Path
 from typing import Any
@@ -21,21 +22,38 @@ from loraworks.paths import exists, map_paths
 from loraworks.spec import Spec
 
 _POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 120  # with a service that has answered before, or that says 503
 
 
 class Api:
-    def __init__(self, url: str) -> None:
-        self._url = url.rstrip("/")
-        self._client = httpx.Client(timeout=120, trust_env=False)
+    def __init__(self, url: str, key: str | None = None) -> None:
+        if key and not (key.isascii() and key.strip().isprintable()):
+            raise InputError("The API key has characters that no key has. Copy it again.")
+        self._url, self._answered = url.rstrip("/"), False
+        headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
+        self._client = httpx.Client(timeout=600, trust_env=False, headers=headers)
+
+    def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
+        """Every request here is safe to repeat, so a restart of the API or its database is waited out."""
+        deadline, headers = time.monotonic() + _PATIENCE_SECONDS, {"Idempotency-Key": secrets.token_hex(16)}
+        while True:
+            try:
+                response = self._client.request(
+                    method, f"{self._url}/api/v1{path}", headers=headers, **options
+                )
+                self._answered = True
+                if response.status_code != 503 or time.monotonic() > deadline:
+                    return response
+            except (httpx.TransportError, httpx.InvalidURL) as error:
+                if not self._answered or time.monotonic() > deadline:
+                    raise InputError(
+                        f"No service answers at {self._url} ({first_line(error)}). Start `loraworks serve`, "
+                        "or set --url."
+                    ) from None
+            time.sleep(2)
 
     def request(self, method: str, path: str, **options: Any) -> httpx.Response:
-        try:
-            response = self._client.request(method, f"{self._url}/api/v1{path}", **options)
-        except (httpx.TransportError, httpx.InvalidURL) as error:
-            raise InputError(
-                f"No service answers at {self._url} ({first_line(error)}). Start `loraworks serve`, "
-                "or set --url."
-            ) from None
+        response = self._send(method, path, **options)
         if response.is_success:
             return response
         try:
@@ -92,12 +110,12 @@ def _absolute(value: str, param: str) -> str:
     return str(path.absolute()) if exists(path) else value
 
 
-def submit_job(spec: Spec, url: str, wait: bool, output: Path | None) -> None:
+def submit_job(spec: Spec, url: str, key: str | None, wait: bool, output: Path | None) -> None:
     if output and not wait:
         raise InputError("--output needs the job to finish. Leave --no-wait out.")
     if output and (output / outputs.REPORT).exists():
         raise ConflictError(f"{output} already holds a run. Choose another folder.")
-    api = Api(url)
+    api = Api(url, key)
     print(project_id := api.start(spec), flush=True)
     if wait:
         report = api.wait(project_id)

@@ -2,8 +2,11 @@
 
 import os
 import secrets
+import tempfile
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import select
@@ -11,49 +14,80 @@ from sqlalchemy.orm import Session
 
 from app.context import Context
 from app.datasets.uploads import Received
-from app.store.database import now
-from app.store.folders import dataset_file, uploads_of
+from app.keys import limits
+from app.store import chores, places
+from app.store.database import lock, now
+from app.store.idempotency import made_before
 from app.store.tables import Dataset, Job, Project, ProjectDataset
 from loraworks.errors import (
     BusyError,
     ConflictError,
     CrashError,
+    InputError,
     NotFoundError,
+    StorageError,
     TooLargeError,
     error_from_code,
 )
 from loraworks.launch import Trainer
-from loraworks.paths import confine
 from loraworks.spec import Spec
 
 _REPORT_SECONDS = 900
 _reports_at_once = threading.BoundedSemaphore(4)
 
 
-def find(session: Session, dataset_id: str) -> Dataset:
-    if dataset := session.scalar(select(Dataset).where(Dataset.id == dataset_id)):
+def find(context: Context, session: Session, dataset_id: str, *, locked: bool = False) -> Dataset:
+    query = select(Dataset).where(Dataset.id == dataset_id, context.caller.sees(Dataset))
+    if dataset := session.scalar(query.with_for_update() if locked else query):
         return dataset
     raise NotFoundError(f'There is no dataset "{dataset_id[:100]}". GET /api/v1/datasets lists them.', "id")
 
 
-def store(context: Context, file: Received) -> Dataset:
+def check_room(context: Context, size: int) -> None:
+    with context.database.read() as session:
+        limits.check_bytes(session, context.caller, size)
+
+
+def store(context: Context, file: Received, idempotency_key: str | None) -> Dataset:
     with file.path.open("rb") as stream:
         os.fsync(stream.fileno())
-    # Files come and go under the write lock, so a delete cannot take the file of an equal upload.
+    file.path.chmod(0o444)
+    while True:
+        context.storage.put(file.path, places.of_dataset(file.sha256))
+        try:
+            if dataset := _record(context, file, idempotency_key):
+                return dataset
+        except InputError:
+            chores.tidy_dataset(context.database, context.storage, file.sha256)
+            raise
+
+
+def _record(context: Context, file: Received, idempotency_key: str | None) -> Dataset | None:
+    """None if the file has gone again, because an equal upload was deleted meanwhile."""
     with context.database.write() as session:
+        if dataset := made_before(session, Dataset, context.caller.id, idempotency_key):
+            if dataset.sha256 != file.sha256:
+                raise ConflictError(
+                    f"This Idempotency-Key made {dataset.id}, from another file. Use a new one.",
+                    "Idempotency-Key",
+                )
+            return dataset
+        limits.check_bytes(session, context.caller, file.size_bytes)
+        lock(session, file.sha256)
+        if context.storage.size(places.of_dataset(file.sha256)) is None:
+            return None
         dataset = Dataset(id=f"file-{secrets.token_hex(12)}", filename=file.filename, created_at=now())
         dataset.sha256, dataset.size_bytes = file.sha256, file.size_bytes
+        dataset.owner, dataset.idempotency_key = context.caller.id, idempotency_key
         session.add(dataset)
         session.flush()
         session.refresh(dataset)
-        file.path.chmod(0o444)
-        file.path.replace(dataset_file(context.settings.home, file.sha256))
         return dataset
 
 
 def remove(context: Context, dataset_id: str) -> None:
     with context.database.write() as session:
-        dataset = find(session, dataset_id)
+        dataset = find(context, session, dataset_id, locked=True)
         users = (
             select(Project.id)
             .join(ProjectDataset)
@@ -65,27 +99,27 @@ def remove(context: Context, dataset_id: str) -> None:
                 f"The project {user} uses this dataset, and may still train on it. Delete that project first."
             )
         session.delete(dataset)
-    with context.database.write() as session:
-        if session.scalar(select(Dataset.id).where(Dataset.sha256 == dataset.sha256).limit(1)) is None:
-            dataset_file(context.settings.home, dataset.sha256).unlink(missing_ok=True)
+        chores.add(session, "dataset", dataset.sha256)
+    with suppress(StorageError):  # the chore will see to it
+        chores.tidy_dataset(context.database, context.storage, dataset.sha256)
 
 
 def report(context: Context, spec: Spec) -> dict[str, Any]:
     """In a process of its own, since a tokenizer brings torch with it and a template is a program."""
-    settings = context.settings
-    spec = confine(spec, settings.data_roots)
+    spec = context.confined(spec)
     with context.database.read() as session:
-        request = {
-            "kind": "data_report",
-            "spec": spec.model_dump(mode="json"),
-            "uploads": uploads_of(session, settings.home, spec),
-        }
+        uploads = places.uploads_of(session, spec, context.caller.only)
     if not _reports_at_once.acquire(blocking=False):
         raise BusyError("Too many data reports are being made. Try again when one has finished.")
     started = time.monotonic()
     try:
-        with Trainer(request, settings.home) as trainer:
-            event = trainer.next_event(_REPORT_SECONDS)
+        with tempfile.TemporaryDirectory() as scratch:
+            files = places.fetch_uploads(context.storage, uploads, Path(scratch))
+            settings = spec.model_dump(mode="json") | {"num_devices": 1, "parallelism": "auto"}
+            with Trainer(
+                {"kind": "data_report", "spec": settings, "uploads": files}, context.settings.home
+            ) as trainer:
+                event = trainer.next_event(_REPORT_SECONDS)
     finally:
         _reports_at_once.release()
     if event is None:

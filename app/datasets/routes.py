@@ -11,9 +11,9 @@ from starlette.concurrency import run_in_threadpool
 from app.context import Service
 from app.datasets import logic
 from app.datasets.uploads import receive_file
-from app.responses import After, Limit, Page
+from app.guards import MULTIPART_ROOM
+from app.responses import After, IdempotencyKey, Limit, Page
 from app.store import paging, tables
-from app.store.folders import dataset_file
 from loraworks.spec import Spec
 
 router = APIRouter(tags=["datasets"])
@@ -37,17 +37,23 @@ class Upload(BaseModel):
 
 
 @router.post("/datasets", status_code=201, openapi_extra=_UPLOAD)
-async def upload_dataset(request: Request, context: Service) -> Upload:
+async def upload_dataset(
+    request: Request, context: Service, idempotency_key: IdempotencyKey = None
+) -> Upload:
     """Store a file as it is. Its name's ending tells its format, and its `id` goes in `dataset_id`."""
-    async with receive_file(request, dataset_file(context.settings.home, "any").parent) as file:
-        return Upload.model_validate(await run_in_threadpool(logic.store, context, file))
+    if not idempotency_key:  # before the file is taken in. A repeat needs no room.
+        size = int(request.headers.get("content-length", 0)) - MULTIPART_ROOM
+        await run_in_threadpool(logic.check_room, context, max(0, size))
+    async with receive_file(request, context.settings.home) as file:
+        return Upload.model_validate(await run_in_threadpool(logic.store, context, file, idempotency_key))
 
 
 @router.get("/datasets")
 def list_datasets(context: Service, after: After = None, limit: Limit = 100) -> Page[Upload]:
     """The newest first."""
     with context.database.read() as session:
-        found, more = paging.page(session, tables.Dataset, select(tables.Dataset), after, limit)
+        visible = context.caller.sees(tables.Dataset)
+        found, more = paging.page(session, tables.Dataset, select(tables.Dataset), visible, after, limit)
         return Page(data=[Upload.model_validate(dataset) for dataset in found], has_more=more)
 
 
@@ -55,7 +61,7 @@ def list_datasets(context: Service, after: After = None, limit: Limit = 100) -> 
 def get_dataset(id: str, context: Service) -> Upload:
     """An upload's name, size and hash."""
     with context.database.read() as session:
-        return Upload.model_validate(logic.find(session, id))
+        return Upload.model_validate(logic.find(context, session, id))
 
 
 @router.delete("/datasets/{id}", status_code=204)

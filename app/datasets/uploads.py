@@ -1,7 +1,6 @@
-"""Receiving a multipart upload straight onto the disk that will keep it, hashed as it comes."""
+"""Receiving a multipart upload straight onto the disk, hashed as it comes."""
 
 import hashlib
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
+from app.store.scratch import scratch_folder
 from loraworks.errors import DataError, InputError, writing_to
 
 _HOW = "Send one file as multipart/form-data in the field named file, as `curl -F file=@data.jsonl` does."
@@ -73,25 +73,23 @@ class _FileField:
 
 
 @asynccontextmanager
-async def receive_file(request: Request, folder: Path) -> AsyncIterator[Received]:
-    """The file is deleted on leaving, unless it has been moved."""
+async def receive_file(request: Request, home: Path) -> AsyncIterator[Received]:
+    """The file is deleted on leaving."""
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise InputError(_HOW, "file")
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".upload-") as scratch:
-            path = Path(scratch, "file")
-            with path.open("wb") as target:
-                field = _FileField(target)
-                try:
-                    parser = MultipartParser(options[b"boundary"], field.callbacks())
-                    async for chunk in request.stream():
-                        await run_in_threadpool(parser.write, chunk)
-                except (FormParserError, ClientDisconnect):
-                    field.whole = False
-            if not field.whole:
-                raise InputError(f"The upload has no whole file. {_HOW}", "file")
-            if not (size := path.stat().st_size):
-                raise DataError(f"{field.filename} is empty. Check that it was saved whole.", "file")
-            yield Received(path, field.filename, field.digest.hexdigest(), size)
+    with writing_to(home), scratch_folder(home) as scratch:
+        path = scratch / "file"
+        with path.open("wb") as target:
+            field = _FileField(target)
+            try:
+                parser = MultipartParser(options[b"boundary"], field.callbacks())
+                async for chunk in request.stream():
+                    await run_in_threadpool(parser.write, chunk)
+            except (FormParserError, ClientDisconnect):
+                field.whole = False
+        if not field.whole:
+            raise InputError(f"The upload has no whole file. {_HOW}", "file")
+        if not (size := path.stat().st_size):
+            raise DataError(f"{field.filename} is empty. Check that it was saved whole.", "file")
+        yield Received(path, field.filename, field.digest.hexdigest(), size)

@@ -1,6 +1,11 @@
 """Creating, changing, deleting and showing projects."""
 
+import hashlib
+import json
 import secrets
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,60 +13,137 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from app.context import Context
-from app.store import jobs
+from app.keys import limits
+from app.projects import progress
+from app.projects.copies import copy_datasets
+from app.store import chores, jobs, places
 from app.store.database import now
-from app.store.folders import project_folder, uploads_of
-from app.store.tables import Project, ProjectDataset
+from app.store.idempotency import made_before
+from app.store.tables import Job, Project, ProjectDataset
 from loraworks import outputs
-from loraworks.data.reading import check_data
-from loraworks.errors import ConflictError, NotFoundError
-from loraworks.paths import check_model_name, confine
+from loraworks.data.reading import CHECKED_BYTES, check_data
+from loraworks.errors import ConflictError, InputError, NotFoundError, StorageError
+from loraworks.paths import check_model_name
 from loraworks.spec import Spec
 
 _CHECK_SECONDS = 3
+_ALWAYS_FREE = {"name", "priority"}
 
 
-def find(session: Session, project_id: str) -> Project:
-    if project := session.scalar(select(Project).where(Project.id == project_id)):
+def not_found(project_id: str) -> NotFoundError:
+    return NotFoundError(f'There is no project "{project_id[:100]}". GET /api/v1/projects lists them.', "id")
+
+
+def find(context: Context, session: Session, project_id: str, *, locked: bool = False) -> Project:
+    """`locked` keeps other requests and workers from changing it until the transaction ends."""
+    which = Project.id == project_id, context.caller.sees(Project)
+    if locked:  # in two steps, since the project may get a new job while we wait for it
+        job_id = session.scalar(select(Project.job_id).where(*which).with_for_update())
+        session.execute(select(Job.id).where(Job.id == job_id).with_for_update())
+    if project := session.scalar(select(Project).where(*which)):
         return project
-    raise NotFoundError(f'There is no project "{project_id[:100]}". GET /api/v1/projects lists them.', "id")
+    raise not_found(project_id)
 
 
 def check(context: Context, spec: Spec) -> None:
     """Refuse now what can be known without the model. The rest of a large file is read by the job."""
-    settings = context.settings
-    spec = confine(spec, settings.data_roots)
+    spec = context.confined(spec)
     if Path(spec.base_model).is_absolute():
         check_model_name(spec.base_model)
     with context.database.read() as session:
-        uploads = uploads_of(session, settings.home, spec)
-    check_data(spec, uploads, _CHECK_SECONDS)
+        uploads = places.uploads_of(session, spec, context.caller.only)
+    large = {upload.id for upload in uploads if upload.size_bytes > CHECKED_BYTES}
+    with tempfile.TemporaryDirectory() as scratch:
+        files = places.fetch_uploads(
+            context.storage, [u for u in uploads if u.id not in large], Path(scratch)
+        )
+        check_data(spec, files, _CHECK_SECONDS, without=large)
 
 
-def create(context: Context, spec: Spec) -> dict[str, Any]:
-    check(context, spec)
+def create(context: Context, spec: Spec, idempotency_key: str | None) -> dict[str, Any]:
+    owner = context.caller.id
+    asked = json.dumps(spec.model_dump(mode="json", exclude_unset=True), sort_keys=True)
+    digest = hashlib.sha256(asked.encode()).hexdigest() if idempotency_key else None
+    with context.database.read() as session:
+        repeated = made_before(session, Project, owner, idempotency_key)
+    if not repeated:
+        check(context, spec)
     with context.database.write() as session:
-        project = Project(id=f"proj-{secrets.token_hex(12)}", spec={}, created_at=now())
-        session.add(project)
-        _store_spec(context, session, project, spec)
-        jobs.create(session, project)
-        return shown(context, session, project)
+        if not (project := made_before(session, Project, owner, idempotency_key)):
+            project = Project(id=f"proj-{secrets.token_hex(12)}", owner=owner, spec={}, created_at=now())
+            project.idempotency_key, project.request_sha256 = idempotency_key, digest
+            session.add(project)
+            _store_spec(context, session, project, spec)
+            jobs.create(session, project)
+        if project.request_sha256 != digest:
+            raise ConflictError(
+                f"This Idempotency-Key made {project.id}, from another spec. Use a new one.",
+                "Idempotency-Key",
+            )
+        return shown(context, session, [project])[0]
 
 
 def change(context: Context, project_id: str, changes: dict[str, Any]) -> dict[str, Any]:
     with context.database.read() as session:
-        project = find(session, project_id)
-        checked = _changed(project, changes)
-    if set(changes) - {"name"}:
-        check(context, checked)  # outside the write lock, as it reads files
+        checked = _changed(find(context, session, project_id), changes)
+    if set(changes) - _ALWAYS_FREE:
+        check(context, checked)  # outside the lock, as it reads files
     with context.database.write() as session:
-        project = find(session, project_id)
+        project = find(context, session, project_id, locked=True)
         spec = _changed(project, changes)
-        if set(changes) - {"name"}:
+        if set(changes) - _ALWAYS_FREE:
             _store_spec(context, session, project, spec)
         else:
             project.spec = spec.model_dump(mode="json")
-        return shown(context, session, project)
+        project.job.nice = -spec.priority
+        return shown(context, session, [project])[0]
+
+
+def steer(
+    context: Context, project_id: str, transition: Callable[[Session, Project], None]
+) -> dict[str, Any]:
+    with context.database.write() as session:
+        project = find(context, session, project_id, locked=True)
+        was_queued = project.job.state == "queued"
+        transition(session, project)
+        if joined_queue := project.job.state == "queued" and not was_queued:
+            limits.check_queue(session, context.caller)
+            limits.check_bytes(session, context.caller)
+        result = shown(context, session, [project])[0]
+    if joined_queue:
+        context.bell.ring()
+    return result
+
+
+def start(context: Context, project_id: str) -> dict[str, Any]:
+    with context.database.read() as session:
+        seen = find(context, session, project_id)
+    anew = seen.job.state in ("created", "failed", "cancelled")
+    copies = copy_datasets(context, seen.id, Spec.parse(seen.spec)) if anew else {}
+    spent = list(copies.values())
+
+    def transition(session: Session, project: Project) -> None:
+        if project.job.state in ("created", "failed", "cancelled") and not (
+            anew and project.spec == seen.spec
+        ):
+            raise ConflictError("The project changed while it was being started. Start it again.")
+        jobs.start(session, project, copies)
+        if project.job.copies == copies and anew:
+            spent[:] = seen.job.copies.values()
+
+    try:
+        result = steer(context, project_id, transition)
+    except InputError:  # so nothing was committed
+        _discard(context, copies.values())
+        raise
+    _discard(context, spent)
+    return result
+
+
+def _discard(context: Context, spent: Iterable[str]) -> None:
+    with suppress(StorageError):  # then they go when the project completes or is deleted
+        for place in spent:
+            context.storage.remove(place)
 
 
 def _changed(project: Project, changes: dict[str, Any]) -> Spec:
@@ -71,7 +153,9 @@ def _changed(project: Project, changes: dict[str, Any]) -> Spec:
         {k: v for k, v in (project.spec | changes).items() if v is not None or k not in Spec.model_fields}
     )
     fixed = [
-        name for name in Spec.model_fields if name != "name" and getattr(spec, name) != getattr(before, name)
+        name
+        for name in Spec.model_fields
+        if name not in _ALWAYS_FREE and getattr(spec, name) != getattr(before, name)
     ]
     if state == "paused":
         fixed = spec.conflicts_with(project.spec) + [name for name in fixed if "dataset" in name]
@@ -87,50 +171,39 @@ def _store_spec(context: Context, session: Session, project: Project, spec: Spec
     project.spec = spec.model_dump(mode="json")
     session.flush()
     session.execute(delete(ProjectDataset).where(ProjectDataset.project_id == project.id))
-    for dataset_id in uploads_of(session, context.settings.home, spec):
-        session.add(ProjectDataset(project_id=project.id, dataset_id=dataset_id))
+    for upload in places.uploads_of(session, spec, context.caller.only):
+        session.add(ProjectDataset(project_id=project.id, dataset_id=upload.id))
 
 
 def remove(context: Context, project_id: str) -> None:
     with context.database.write() as session:
-        project = find(session, project_id)
+        project = find(context, session, project_id, locked=True)
         if project.job.state == "running":
             raise ConflictError(
                 "The project is running. Cancel it, wait until it has stopped, then delete it."
             )
         session.delete(project)
-    outputs.remove(project_folder(context.settings.home, project_id))
+        chores.add(session, "project", project.id)
+    with suppress(StorageError):  # the chore will see to it
+        chores.tidy_project(context.database, context.storage, project.id)
 
 
-def output_folder(context: Context, project: Project) -> Path | None:
-    folder = project.job.folder
-    return project_folder(context.settings.home, project.id) / folder if folder else None
+def output_place(project: Project) -> str | None:
+    return project.job.folder and places.of_project(project.id, project.job.folder)
 
 
-def progress(session: Session, project: Project) -> dict[str, Any]:
-    job = project.job
-    result = job.progress | {
-        "status": job.state,
-        "queue_position": jobs.queue_position(session, job),
-        "attempt": job.attempt,
-        "error_code": job.error_code,
-        "error_message": job.error_message,
-    }
-    if job.state != "running":
-        return result | {"phase": None, "eta_seconds": None}
-    stopping = {"pause": "pausing", "cancel": "cancelling"}.get(job.stop_request or "")
-    return result | {"phase": stopping or result["phase"]}
+def shown(context: Context, session: Session, projects: Sequence[Project]) -> list[dict[str, Any]]:
+    def one(project: Project, so_far: dict[str, Any]) -> dict[str, Any]:
+        folder = (place := output_place(project)) and context.storage.shown(place)
+        return {
+            **project.spec,
+            **so_far,
+            "id": project.id,
+            "created_at": project.created_at,
+            "started_at": project.job.started_at,
+            "completed_at": project.job.completed_at,
+            "log_file": folder and f"{folder}/{outputs.LOG}",
+            "output_path": folder,
+        }
 
-
-def shown(context: Context, session: Session, project: Project) -> dict[str, Any]:
-    folder = output_folder(context, project)
-    return {
-        **project.spec,
-        **progress(session, project),
-        "id": project.id,
-        "created_at": project.created_at,
-        "started_at": project.job.started_at,
-        "completed_at": project.job.completed_at,
-        "log_file": str(folder / outputs.LOG) if folder else None,
-        "output_path": str(folder) if folder else None,
-    }
+    return list(map(one, projects, progress.of_jobs(session, [project.job for project in projects])))

@@ -1,17 +1,17 @@
 """Routes that serve what a project's job has written."""
 
 import json
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Response
-from fastapi.responses import FileResponse, PlainTextResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from app.context import Context, Service
 from app.projects import logic, schemas
-from app.responses import Page
+from app.responses import Page, answers_with
 from loraworks import outputs
 from loraworks.errors import NotFoundError
 from loraworks.sizes import MIB
@@ -22,17 +22,22 @@ _LOG_BYTES = 8 * MIB
 _AS_SENT = {"X-Content-Type-Options": "nosniff"}
 
 
-def _folder(context: Context, project_id: str) -> Path | None:
+def _place(context: Context, project_id: str) -> str | None:
     with context.database.read() as session:
-        return logic.output_folder(context, logic.find(session, project_id))
+        return logic.output_place(logic.find(context, session, project_id))
 
 
-def _artifacts(folder: Path | None) -> dict[str, Path]:
-    """By their path in the API. Only these are served, so no request can name another file."""
-    paths = [*folder.glob("*"), *folder.glob(f"{outputs.ADAPTER}/**/*")] if folder else []
-    return {
-        p.relative_to(folder or "").as_posix(): p for p in sorted(paths) if p.is_file() and p.name[0] != "."
-    }
+def _artifacts(context: Context, place: str | None) -> dict[str, int]:
+    """Their sizes, by their path in the API. Only these are served, so no request can name another file."""
+    sizes = context.storage.sizes(place) if place else {}
+    return {name: size for name, size in sizes.items() if not name.startswith(f"{outputs.CHECKPOINTS}/")}
+
+
+def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for piece in pieces:
+        *lines, rest = (rest + piece).split(b"\n")
+        yield from lines
 
 
 @router.get("/metrics", response_model=Page[schemas.StepMetrics])
@@ -44,43 +49,43 @@ def get_metrics(
 ) -> Any:
     """A line for each step so far."""
     lines: list[bytes] = []
-    if folder := _folder(context, id):
-        with suppress(FileNotFoundError), (folder / outputs.METRICS).open("rb") as file:
-            lines = [line for line in islice(file, after, after + limit + 1) if line.endswith(b"\n")]
+    if place := _place(context, id):
+        pieces = context.storage.pieces(f"{place}/{outputs.METRICS}")
+        lines = list(islice(_whole_lines(pieces), after, after + limit + 1))
     return {"data": [json.loads(line) for line in lines[:limit]], "has_more": len(lines) > limit}
 
 
-@router.get("/logs", response_class=PlainTextResponse)
+@router.get("/logs", **answers_with("text/plain"))
 def get_logs(
     id: str, context: Service, offset: Annotated[int, Query(ge=0, le=2**50, description="Bytes to skip.")] = 0
 ) -> PlainTextResponse:
     """The log of all attempts, up to 8 MiB of it. To follow it, pass `X-Next-Offset` back as `offset`."""
     text = b""
-    if folder := _folder(context, id):
-        with suppress(OSError), (folder / outputs.LOG).open("rb") as file:
-            file.seek(offset)
-            text = file.read(_LOG_BYTES)
+    if place := _place(context, id):
+        text = b"".join(context.storage.pieces(f"{place}/{outputs.LOG}", offset, offset + _LOG_BYTES))
     return PlainTextResponse(text, headers=_AS_SENT | {"X-Next-Offset": str(offset + len(text))})
 
 
 @router.get("/artifacts", response_model=Page[schemas.Artifact])
 def list_artifacts(id: str, context: Service) -> Any:
     """The files that can be downloaded. The adapter appears once it has passed its check."""
-    found = []
-    for name, path in _artifacts(_folder(context, id)).items():
-        with suppress(FileNotFoundError):
-            found.append({"path": name, "size_bytes": path.stat().st_size})
-    return {"data": found, "has_more": False}
+    found = _artifacts(context, _place(context, id))
+    return {"data": [{"path": name, "size_bytes": size} for name, size in found.items()], "has_more": False}
 
 
-@router.get("/artifacts/{path:path}", response_class=FileResponse)
+@router.get("/artifacts/{path:path}", **answers_with("application/octet-stream"))
 def download_artifact(id: str, path: str, context: Service) -> Response:
     """One file, such as `lora_model.safetensors`, `report.json` or `adapter/adapter_config.json`."""
-    if not (file := _artifacts(_folder(context, id)).get(path)):
+    place = _place(context, id)
+    if (size := _artifacts(context, place).get(path)) is None:
         raise NotFoundError(
             f'The project has no artifact "{path[:200]}". GET /api/v1/projects/{id}/artifacts lists them.',
             "path",
         )
-    if path in (outputs.LOG, outputs.METRICS):  # they may grow while they are sent
-        return PlainTextResponse(file.read_bytes(), headers=_AS_SENT)
-    return FileResponse(file, filename=file.name, headers=_AS_SENT)
+    name = quote(path.rpartition("/")[2])
+    headers = _AS_SENT | {
+        "Content-Length": str(size),
+        "Content-Disposition": f'attachment; filename="{name}"',
+    }
+    pieces = context.storage.pieces(f"{place}/{path}", 0, size)
+    return StreamingResponse(pieces, headers=headers, media_type="application/octet-stream")

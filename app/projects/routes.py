@@ -1,15 +1,15 @@
 """Routes that create projects, steer them and say how far they are."""
 
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body
 from sqlalchemy import select
-from sqlalchemy.orm import Session, contains_eager
+from sqlalchemy.orm import contains_eager
+from starlette.concurrency import run_in_threadpool
 
-from app.context import Context, Service
-from app.projects import logic, schemas
-from app.responses import After, Limit, Page
+from app.context import Service
+from app.projects import logic, progress, schemas
+from app.responses import After, IdempotencyKey, Limit, Page
 from app.store import jobs, paging
 from app.store.tables import Job, Project
 from loraworks.spec import Spec
@@ -20,9 +20,11 @@ _EXAMPLE = {"base_model": "HuggingFaceTB/SmolLM2-135M-Instruct", "dataset_path":
 
 
 @router.post("", status_code=201, response_model=schemas.Project)
-def create_project(spec: Annotated[Spec, Body(examples=[_EXAMPLE])], context: Service) -> Any:
+def create_project(
+    spec: Annotated[Spec, Body(examples=[_EXAMPLE])], context: Service, idempotency_key: IdempotencyKey = None
+) -> Any:
     """Check a spec and its data, and store it. Nothing runs until `start`."""
-    return logic.create(context, spec)
+    return logic.create(context, spec, idempotency_key)
 
 
 @router.get("", response_model=Page[schemas.Project])
@@ -31,18 +33,17 @@ def list_projects(
 ) -> Any:
     """The newest first."""
     query = select(Project).join(Project.job).options(contains_eager(Project.job))
+    query = query.where(Job.state == status) if status else query
     with context.database.read() as session:
-        found, more = paging.page(
-            session, Project, query.where(Job.state == status) if status else query, after, limit
-        )
-        return {"data": [logic.shown(context, session, project) for project in found], "has_more": more}
+        found, more = paging.page(session, Project, query, context.caller.sees(Project), after, limit)
+        return {"data": logic.shown(context, session, found), "has_more": more}
 
 
 @router.get("/{id}", response_model=schemas.Project)
 def get_project(id: str, context: Service) -> Any:
     """A project's spec and progress."""
     with context.database.read() as session:
-        return logic.shown(context, session, logic.find(session, id))
+        return logic.shown(context, session, [logic.find(context, session, id)])[0]
 
 
 @router.patch("/{id}", response_model=schemas.Project)
@@ -51,7 +52,7 @@ def change_project(
 ) -> Any:
     """Change fields of the spec; null restores a default.
 
-    `name` can always change. Anything can while the project is created, failed or cancelled.
+    `name` and `priority` can always change. Anything can while the project is created, failed or cancelled.
     While it is paused, those settings can that do not alter what is learnt.
     """
     return logic.change(context, id, changes)
@@ -64,37 +65,33 @@ def delete_project(id: str, context: Service) -> None:
 
 
 @router.get("/{id}/progress", response_model=schemas.Progress)
-def get_progress(id: str, context: Service) -> Any:
+async def get_progress(id: str, context: Service) -> Any:
     """Cheap enough to poll several times a second."""
-    with context.database.read() as session:
-        return logic.progress(session, logic.find(session, id))
-
-
-def _steer(context: Context, project_id: str, transition: Callable[[Session, Project], None]) -> Any:
-    with context.database.write() as session:
-        transition(session, project := logic.find(session, project_id))
-        return logic.shown(context, session, project)
+    # Asynchronous, since FastAPI would otherwise change threads a second time, to check the answer.
+    if found := await run_in_threadpool(progress.of_project, context, id):
+        return found
+    raise logic.not_found(id)
 
 
 @router.post("/{id}/start", response_model=schemas.Project)
 def start_project(id: str, context: Service) -> Any:
     """Queue the project. A failed or cancelled one goes on from its checkpoint."""
-    return _steer(context, id, jobs.start)
+    return logic.start(context, id)
 
 
 @router.post("/{id}/pause", response_model=schemas.Project)
 def pause_project(id: str, context: Service) -> Any:
     """Checkpoint and free the worker. The status stays `running` until that is done."""
-    return _steer(context, id, jobs.pause)
+    return logic.steer(context, id, jobs.pause)
 
 
 @router.post("/{id}/resume", response_model=schemas.Project)
 def resume_project(id: str, context: Service) -> Any:
     """Queue a paused project again. It ends as an unbroken run would."""
-    return _steer(context, id, jobs.resume)
+    return logic.steer(context, id, jobs.resume)
 
 
 @router.post("/{id}/cancel", response_model=schemas.Project)
 def cancel_project(id: str, context: Service) -> Any:
     """Stop within five seconds. The status becomes `cancelled` once the trainer's memory is free."""
-    return _steer(context, id, jobs.cancel)
+    return logic.steer(context, id, jobs.cancel)

@@ -29,6 +29,8 @@ class Progress(BaseModel):
     memory_bytes: int | None = None
     queue_position: int | None = None
     """While queued; 1 is next."""
+    queue_note: str | None = None
+    """While queued, why no worker can take the job, if none can."""
     attempt: int
     error_code: str | None = None
     error_message: str | None = None
@@ -40,9 +42,9 @@ class _ProjectFields(Progress):
     started_at: datetime | None
     completed_at: datetime | None
     log_file: str | None
-    """On the server. `/logs` serves it."""
+    """In the service's storage. `/logs` serves it."""
     output_path: str | None
-    """On the server. `/artifacts` serves what it holds."""
+    """In the service's storage. `/artifacts` serves what it holds."""
 
 
 _spec_fields: dict[str, Any] = {name: (field.annotation, field) for name, field in Spec.model_fields.items()}

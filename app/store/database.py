@@ -1,35 +1,74 @@
-"""Connections, transactions and migration."""
+"""Connections, transactions and migration, on SQLite or PostgreSQL."""
 
 import fcntl
+import hashlib
+import logging
+import select as readiness
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, ColumnElement, Connection, create_engine, event, func
-from sqlalchemy.exc import DatabaseError
+from sqlalchemy import URL, Connection, Double, Engine, create_engine, event, exc, func, make_url, select
+from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import Session
+from sqlalchemy.sql.functions import FunctionElement
 
 from app.settings import Settings
-from loraworks.errors import ConflictError, StorageError, writing_to
+from loraworks.errors import ConflictError, StorageError, UnavailableError, first_line, writing_to
+
+log = logging.getLogger(__name__)
 
 MIGRATIONS = Path(__file__).parents[2] / "migrations"
+_SQLITE_FAULTS = ("disk", "unable to open", "readonly", "not a database", "locked")
+_REFUSALS = ("authentication failed", "does not exist", "no pg_hba.conf entry", "no password supplied")
+# A server that vanishes without closing its connections is noticed in about 15 seconds.
+_CONNECTION = {
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "keepalives_interval": 5,
+    "tcp_user_timeout": 15_000,
+}
 
 
-def now() -> ColumnElement[float]:
+class now(FunctionElement[float]):
     """The database's clock, so that leases never depend on the workers' clocks agreeing."""
-    return (func.julianday("now") - 2440587.5) * 86_400.0
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(now, "sqlite")
+def _now_in_sqlite(*_: Any, **__: Any) -> str:
+    return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+@compiles(now, "postgresql")
+def _now_in_postgres(*_: Any, **__: Any) -> str:
+    return "date_part('epoch', statement_timestamp())"
+
+
+def lock(session: Session | Connection, name: str) -> None:
+    """Held until the transaction ends. On SQLite, a writer is alone already."""
+    bind = session.get_bind() if isinstance(session, Session) else session
+    if bind.dialect.name == "postgresql":
+        number = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], signed=True)
+        session.execute(select(func.pg_advisory_xact_lock(number)))
 
 
 class Database:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, connections: int = 10) -> None:
         self._home = settings.home
         with writing_to(self._home):
             self._home.mkdir(parents=True, exist_ok=True)
-        url = settings.database_url or URL.create("sqlite", database=str(self._home / "loraworks.db"))
-        self.engine = create_engine(url, connect_args={"timeout": 30}, pool_size=10, max_overflow=40)
-        event.listen(self.engine, "connect", _configure)
-        event.listen(self.engine, "begin", _begin)
+        url = make_url(
+            settings.database_url or URL.create("sqlite", database=str(self._home / "loraworks.db"))
+        )
+        self.is_sqlite = url.get_backend_name() == "sqlite"
+        self.engine = _sqlite(url) if self.is_sqlite else _postgres(url, connections)
+        # A frozen process must not keep its locks for as long as a lease.
+        self._idle_ms = int(1000 * max(2, min(15, settings.lease_seconds / 4)))
         self._writer = self.engine.execution_options(writing=True)
 
     @contextmanager
@@ -38,20 +77,47 @@ class Database:
             yield session
 
     @contextmanager
+    def connect(self) -> Iterator[Connection]:
+        """For reads that are too frequent to pay for a session."""
+        with _reported(), self.engine.connect() as connection:
+            yield connection
+
+    @contextmanager
     def write(self) -> Iterator[Session]:
         """One transaction, committed on leaving."""
         with _reported(), Session(self._writer, expire_on_commit=False) as session, session.begin():
+            if not self.is_sqlite:
+                session.connection(execution_options={"isolation_level": "READ COMMITTED"}).exec_driver_sql(
+                    f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_ms}"
+                )
             yield session
 
-    def migrate(self) -> None:
+    def migrate(self, patience: float = 0) -> None:
+        """Waits up to `patience` seconds for a server that is still starting."""
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                return self._migrate()
+            except UnavailableError as error:
+                cause = first_line(getattr(error.__cause__, "orig", error))
+                if time.monotonic() > deadline or any(sign in str(error.__cause__) for sign in _REFUSALS):
+                    raise StorageError(
+                        f"Cannot use the database: {cause}. Check the server and LORAWORKS_DATABASE_URL."
+                    ) from None
+                log.warning("Waiting for the database: %s.", cause)
+                time.sleep(1)
+
+    def _migrate(self) -> None:
         from alembic import command, config, util
 
         alembic = config.Config()
         alembic.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-        # Switching a new file to WAL does not wait for another process that is doing the same.
-        with writing_to(self._home), (self._home / "migrate.lock").open("w") as lock, _reported():
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            with self._writer.begin() as connection:
+        isolation = {} if self.is_sqlite else {"isolation_level": "READ COMMITTED"}
+        # Switching a new SQLite file to WAL does not wait for another process that is doing the same.
+        with writing_to(self._home), (self._home / "migrate.lock").open("w") as file, _reported():
+            fcntl.flock(file, fcntl.LOCK_EX)
+            with self._writer.connect().execution_options(**isolation) as connection, connection.begin():
+                lock(connection, "migrate")
                 alembic.attributes["connection"] = connection
                 try:
                     command.upgrade(alembic, "head")
@@ -61,29 +127,62 @@ class Database:
                     ) from None
 
 
-def _configure(connection: Any, record: Any) -> None:
-    connection.isolation_level = None  # the driver must not begin transactions itself
-    for pragma in ("journal_mode=WAL", "foreign_keys=ON"):
-        connection.execute(f"PRAGMA {pragma}")
-
-
-def _begin(connection: Connection) -> None:
-    # A transaction that reads and then writes fails, without waiting, if another wrote in between.
-    connection.exec_driver_sql(
-        "BEGIN IMMEDIATE" if connection.get_execution_options().get("writing") else "BEGIN"
+def _sqlite(url: URL) -> Engine:
+    engine = create_engine(
+        url, connect_args={"timeout": 30}, pool_size=10, max_overflow=40, hide_parameters=True
     )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, record: Any) -> None:
+        connection.isolation_level = None  # the driver must not begin transactions itself
+        for pragma in ("journal_mode=WAL", "foreign_keys=ON"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        # A transaction that reads and then writes fails, without waiting, if another wrote in between.
+        writing = connection.get_execution_options().get("writing")
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if writing else "BEGIN")
+
+    return engine
+
+
+def _postgres(url: URL, connections: int) -> Engine:
+    """A read is one statement with no transaction around it, and so one round trip."""
+    engine = create_engine(
+        url,
+        connect_args={name: value for name, value in _CONNECTION.items() if name not in url.query},
+        isolation_level="AUTOCOMMIT",
+        pool_size=connections,
+        max_overflow=0,
+        pool_timeout=10,
+        pool_use_lifo=True,
+        hide_parameters=True,
+    )
+
+    @event.listens_for(engine, "checkout")
+    def replace_if_closed(connection: Any, record: Any, proxy: Any) -> None:
+        # The server writes to an idle connection only to close it. Looking costs no round trip.
+        watch = readiness.poll()
+        watch.register(connection.fileno(), readiness.POLLIN)
+        if watch.poll(0):
+            raise exc.DisconnectionError
+
+    return engine
 
 
 @contextmanager
 def _reported() -> Iterator[None]:
     try:
         yield
-    except DatabaseError as error:
-        if any(
-            sign in str(error.orig)
-            for sign in ("disk", "unable to open", "readonly", "not a database", "locked")
-        ):
-            raise StorageError(
-                f"The database cannot be used: {error.orig}. Check its file and the free space beside it."
-            ) from None
+    except exc.TimeoutError as error:
+        raise UnavailableError("The database is too busy. Try again in a few seconds.") from error
+    except exc.DBAPIError as error:
+        if type(error.orig).__module__ == "sqlite3":
+            if any(sign in str(error.orig) for sign in _SQLITE_FAULTS):
+                raise StorageError(
+                    f"The database cannot be used: {error.orig}. Check its file and the free space beside it."
+                ) from None
+        elif error.connection_invalidated or isinstance(error, exc.OperationalError | exc.InterfaceError):
+            raise UnavailableError("The database is not answering. Try again in a few seconds.") from error
         raise

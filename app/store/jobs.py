@@ -2,22 +2,28 @@
 
 created -> queued -> running -> completed | failed | cancelled
              ^          |-> paused -> queued
-             '----------' lease expired, crash, or worker shutting down
+             '----------' lease expired, crash, too small a device, or worker shutting down
 """
 
+import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, and_, case, func, select, tuple_, update
+from sqlalchemy import ColumnElement, and_, case, delete, func, literal, select, update
 from sqlalchemy.orm import Session
 
-from app.store.database import now
-from app.store.tables import Job, Project
-from loraworks.errors import ConflictError, CrashError, LoraworksError
+from app.store import chores, workers
+from app.store.database import lock, now
+from app.store.queue import Offer
+from app.store.tables import Counter, Event, Hold, Job, Project
+from loraworks.errors import ConflictError, CrashError, DoesNotFitError, LoraworksError
+from loraworks.sizes import format_size
 from loraworks.spec import Spec
 
 State = Literal["created", "queued", "running", "paused", "completed", "failed", "cancelled"]
 ENDED = ("completed", "failed", "cancelled")
+LOST_LEASES = "lost_leases"
 
 
 @dataclass(frozen=True)
@@ -32,19 +38,24 @@ class Attempt:
         return and_(Job.id == self.job_id, Job.attempt == self.number, Job.state == "running")
 
 
-def _update(session: Session, *conditions: ColumnElement[bool], **values: Any) -> Job | None:
+def _update(session: Session, *conditions: ColumnElement[bool], **values: Any) -> Sequence[Job]:
     statement = update(Job).where(*conditions).values(**values).returning(Job)
     changed = session.scalars(
         statement.execution_options(populate_existing=True, synchronize_session=False)
     ).all()
-    return changed[0] if changed else None
+    for job in changed if "state" in values else ():
+        event = Event(id=f"evt-{secrets.token_hex(12)}", project_id=job.project_id, status=job.state)
+        event.attempt, event.error_message = job.attempt, job.error_message
+        event.created_at = event.due_at = now()
+        session.add(event)
+    return changed
 
 
 def _move(session: Session, job: Job, states: tuple[str, ...], **values: Any) -> bool:
-    return _update(session, Job.id == job.id, Job.state.in_(states), **values) is not None
+    return bool(_update(session, Job.id == job.id, Job.state.in_(states), **values))
 
 
-# What callers ask for.
+# What callers ask for. They have locked the project and its job.
 
 
 def create(session: Session, project: Project, **inherited: Any) -> Job:
@@ -56,15 +67,29 @@ def create(session: Session, project: Project, **inherited: Any) -> Job:
     return job
 
 
-def start(session: Session, project: Project) -> None:
+def _queued(project: Project) -> dict[str, Any]:
+    spec = Spec.parse(project.spec)
+    asked = {
+        "nice": -spec.priority,
+        "device": spec.device,
+        "num_devices": spec.num_devices,
+        "needed_bytes": 0,
+    }
+    return {"state": "queued", "queued_at": now(), "spec": project.spec, **asked}
+
+
+def start(session: Session, project: Project, copies: dict[str, str] | None = None) -> None:
     job = project.job
     if job.state == "completed":
         raise ConflictError("The project has completed. To train again, create a new project.")
     if job.state in ("failed", "cancelled"):
         # A changed experiment cannot use the old checkpoints. They stay where they are.
         same = job.spec is not None and not Spec.parse(project.spec).conflicts_with(job.spec)
-        job = create(session, project, **({"folder": job.folder, "progress": job.progress} if same else {}))
-    if not _move(session, job, ("created",), state="queued", queued_at=now(), spec=project.spec):
+        kept = {"folder": job.folder, "stored_bytes": job.stored_bytes, "progress": job.progress}
+        if same:
+            job.folder, job.stored_bytes = None, 0
+        job = create(session, project, **(kept if same else {}))
+    if not _move(session, job, ("created",), copies=copies or {}, **_queued(project)):
         resume(session, project)
 
 
@@ -78,7 +103,7 @@ def pause(session: Session, project: Project) -> None:
 def resume(session: Session, project: Project) -> None:
     job = project.job
     _refuse("resumed", job, "created", *ENDED)
-    if not _move(session, job, ("paused",), state="queued", queued_at=now(), spec=project.spec):
+    if not _move(session, job, ("paused",), **_queued(project)):
         _move(session, job, ("running",), stop_request=func.nullif(Job.stop_request, "pause"))
 
 
@@ -100,40 +125,40 @@ def _refuse(action: str, job: Job, *states: str) -> None:
         )
 
 
-def queue_position(session: Session, job: Job) -> int | None:
-    """1 for the job that is next."""
-    if job.state != "queued":
-        return None
-    ahead = tuple_(Job.queued_at, Job.id) <= (job.queued_at, job.id)
-    return session.scalar(select(func.count()).where(Job.state == "queued", ahead))
-
-
 # What workers do.
 
 
-def any_queued(session: Session) -> bool:
-    return session.scalar(select(Job.id).where(Job.state == "queued").limit(1)) is not None
-
-
-def claim(session: Session, lease_seconds: float) -> Job | None:
-    oldest = select(Job.id).where(Job.state == "queued").order_by(Job.queued_at, Job.id).limit(1)
-    job = _update(
+def claim(session: Session, offer: Offer, lease_seconds: float) -> tuple[Job, list[workers.Device]] | None:
+    """If the next job needs more devices than are free, it reserves them, and nothing is claimed."""
+    for uuid in sorted(device.uuid for device in offer.devices if device.kind != "cpu"):
+        lock(session, uuid)
+    free = offer.free(session)
+    if not (job := offer.next_job(session, free, locked=True)):
+        return None
+    if not (chosen := offer.choose(job, free)):
+        _move(session, job, ("queued",), reserved_by=offer.machine, reserved_until=now() + lease_seconds)
+        return None
+    _move(
         session,
-        Job.id == oldest.scalar_subquery(),
-        Job.state == "queued",
+        job,
+        ("queued",),
         state="running",
         attempt=Job.attempt + 1,
+        worker_id=offer.worker_id,
+        reserved_by=None,
         lease_expires_at=now() + lease_seconds,
         started_at=func.coalesce(Job.started_at, now()),
+        progress=job.progress | {"phase": "starting"},
     )
-    if job:
-        job.progress = job.progress | {"phase": "starting"}
-    return job
+    session.add_all(Hold(device_uuid=device.uuid, job_id=job.id) for device in chosen)
+    return job, chosen
 
 
-def beat(session: Session, attempt: Attempt, lease_seconds: float, **values: Any) -> bool:
-    """Renew the lease, and store `progress` or `folder`. False if the job is no longer this attempt's."""
-    return _update(session, attempt.holds, lease_expires_at=now() + lease_seconds, **values) is not None
+def beat(session: Session, attempt: Attempt, lease_seconds: float, **values: Any) -> str | None:
+    """Renew the lease, store `progress`, `folder` or `stored_bytes`, and answer as `instruction` does."""
+    statement = update(Job).where(attempt.holds).values(lease_expires_at=now() + lease_seconds, **values)
+    row = session.execute(statement.returning(Job.stop_request)).first()
+    return row[0] if row else "lost"
 
 
 def instruction(session: Session, attempt: Attempt) -> str | None:
@@ -155,22 +180,41 @@ def hand_back(session: Session, attempt: Attempt) -> None:
     _leave(session, attempt.holds, "queued")
 
 
+def outgrow(session: Session, attempt: Attempt, error: LoraworksError, needed: int, had: int) -> None:
+    """It did not fit on a device of `had` bytes. It goes back for a larger one, if the pool has any."""
+    if not (job := session.scalar(select(Job).where(attempt.holds))):
+        return
+    largest = workers.Capacity.of(session).largest(job.device, job.num_devices) or 0
+    if largest > had:  # `needed` may be an estimate, so the largest device gets its chance in any case
+        _leave(session, attempt.holds, "queued", needed_bytes=min(max(needed, had + 1), largest))
+    else:
+        message = f"{error.message} No worker has a larger device than this one of {format_size(had)}."
+        fail(session, attempt, DoesNotFitError(message, error.param))
+
+
 def crash(
     session: Session, attempt: Attempt, cause: str, max_crashes: int, *, for_memory: bool = False
 ) -> None:
     _crash(session, attempt.holds, cause, max_crashes, memory_kills=Job.memory_kills + int(for_memory))
 
 
-def sweep(session: Session, max_crashes: int) -> None:
-    expired = and_(Job.state == "running", Job.lease_expires_at < now())
-    _crash(session, expired, "its worker stopped answering.", max_crashes)
+def expired(session: Session) -> Sequence[Job]:
+    query = select(Job).where(Job.state == "running", Job.lease_expires_at < now())
+    return session.scalars(query.with_for_update(skip_locked=True)).all()
 
 
-def _crash(session: Session, which: ColumnElement[bool], cause: str, max_crashes: int, **values: Any) -> None:
+def lose_lease(session: Session, attempt: Attempt, cause: str, max_crashes: int) -> bool:
+    lapsed = and_(attempt.holds, Job.lease_expires_at < now())
+    if lost := _crash(session, lapsed, cause, max_crashes):
+        session.execute(update(Counter).where(Counter.name == LOST_LEASES).values(value=Counter.value + 1))
+    return lost
+
+
+def _crash(session: Session, which: ColumnElement[bool], cause: str, max_crashes: int, **values: Any) -> bool:
     error = CrashError(f"The job crashed {max_crashes} time(s), and was given up. The last time, {cause}")
     values["crashes"] = Job.crashes + 1
-    _leave(session, and_(which, Job.crashes + 1 >= max_crashes), "failed", error, **values)
-    _leave(session, which, "queued", **values)
+    given_up = _leave(session, and_(which, Job.crashes + 1 >= max_crashes), "failed", error, **values)
+    return given_up or _leave(session, which, "queued", **values)
 
 
 def _leave(
@@ -179,14 +223,16 @@ def _leave(
     to: State,
     error: LoraworksError | None = None,
     **values: Any,
-) -> None:
+) -> bool:
     """Out of `running`. A cancel that was asked for wins over every outcome, and a pause over the queue."""
     cancelled = Job.stop_request == "cancel"
     paused = [(Job.stop_request == "pause", "paused")] if to == "queued" else []
     if error:
         values["error_code"] = case((cancelled, None), else_=error.code)
-        values["error_message"] = case((cancelled, None), else_=error.message)
-    _update(
+        values["error_message"] = case(
+            (cancelled, None), else_=literal(error.message, Job.error_message.type)
+        )
+    left = _update(
         session,
         which,
         state=case((cancelled, "cancelled"), *paused, else_=to),
@@ -195,3 +241,7 @@ def _leave(
         lease_expires_at=None,
         **values,
     )
+    for job in left:
+        session.execute(delete(Hold).where(Hold.job_id == job.id))
+        chores.add(session, "project", job.project_id)
+    return bool(left)

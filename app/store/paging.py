@@ -13,16 +13,16 @@ Listed = TypeVar("Listed", Project, Dataset)
 
 
 def page(
-    session: Session, table: type[Listed], query: Any, after: str | None, limit: int
+    session: Session, table: type[Listed], query: Any, visible: Any, after: str | None, limit: int
 ) -> tuple[Sequence[Listed], bool]:
     """The rows that follow the one whose id is `after`, and whether there are more."""
     if after is not None:
-        number = session.scalar(select(table.number).where(table.id == after))
+        number = session.scalar(select(table.number).where(table.id == after, visible))
         if number is None:
             raise InputError(
                 "after should be the id of the last item of the page before, but no item has that id.",
                 "after",
             )
         query = query.where(table.number < number)
-    rows = session.scalars(query.order_by(table.number.desc()).limit(limit + 1)).all()
+    rows = session.scalars(query.where(visible).order_by(table.number.desc()).limit(limit + 1)).all()
     return rows[:limit], len(rows) > limit

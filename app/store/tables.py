@@ -2,8 +2,34 @@
 
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, MetaData, String, Text
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Text,
+    TypeDecorator,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+NO_KEY = ""  # the owner of what was made before any key existed
+
+# SQLite numbers rows by itself only if the key's type is exactly INTEGER.
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+
+
+class _Text(TypeDecorator[str]):
+    """PostgreSQL refuses a NUL, and neither driver takes half a surrogate pair."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\0", "\ufffd").encode(errors="replace").decode()
 
 
 class Base(DeclarativeBase):
@@ -15,25 +41,46 @@ class Base(DeclarativeBase):
             "ix": "ix_%(table_name)s_%(column_0_N_name)s",
         }
     )
-    type_annotation_map: ClassVar = {dict[str, Any]: JSON, float: Double, str: Text}
+    type_annotation_map: ClassVar = {dict[str, Any]: JSON, list[Any]: JSON, float: Double, str: _Text}
+
+
+class Key(Base):
+    __tablename__ = "keys"
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    name: Mapped[str]
+    sha256: Mapped[str] = mapped_column(unique=True)
+    admin: Mapped[bool]
+    max_queued_jobs: Mapped[int | None]
+    max_stored_bytes: Mapped[int | None] = mapped_column(BigInteger)
+    created_at: Mapped[float]
+    revoked_at: Mapped[float | None]
 
 
 class Dataset(Base):
     __tablename__ = "datasets"
+    __table_args__ = (Index(None, "owner", "number"), Index(None, "owner", "idempotency_key", unique=True))
 
     number: Mapped[int] = mapped_column(primary_key=True)
-    id: Mapped[str] = mapped_column(String(40), unique=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    owner: Mapped[str] = mapped_column(default=NO_KEY)  # a key's id
+    idempotency_key: Mapped[str | None]
     filename: Mapped[str]
-    sha256: Mapped[str] = mapped_column(String(64), index=True)
+    sha256: Mapped[str] = mapped_column(index=True)
     size_bytes: Mapped[int] = mapped_column(BigInteger)
     created_at: Mapped[float]
 
 
 class Project(Base):
     __tablename__ = "projects"
+    __table_args__ = (Index(None, "owner", "number"), Index(None, "owner", "idempotency_key", unique=True))
 
     number: Mapped[int] = mapped_column(primary_key=True)
-    id: Mapped[str] = mapped_column(String(40), unique=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    owner: Mapped[str] = mapped_column(default=NO_KEY)
+    idempotency_key: Mapped[str | None]
+    request_sha256: Mapped[str | None]  # of the spec that came with the idempotency key
     spec: Mapped[dict[str, Any]]  # with its defaults filled in, so that a later default changes nothing
     created_at: Mapped[float]
     # Its latest training job, which gives it its status. No foreign key, as jobs refer back to here.
@@ -56,22 +103,94 @@ class ProjectDataset(Base):
 class Job(Base):
     __tablename__ = "jobs"
     # A deleted job's id is never given out again, so a stale worker cannot write to a stranger.
-    __table_args__ = (Index(None, "state", "queued_at", "id"), {"sqlite_autoincrement": True})
+    __table_args__ = (Index(None, "state", "nice", "queued_at", "id"), {"sqlite_autoincrement": True})
 
     id: Mapped[int] = mapped_column(primary_key=True)
     project_id: Mapped[str] = mapped_column(ForeignKey("projects.id", ondelete="CASCADE"), index=True)
-    kind: Mapped[str] = mapped_column(String(16), default="train")
-    state: Mapped[str] = mapped_column(String(16), default="created")
+    kind: Mapped[str] = mapped_column(default="train")
+    state: Mapped[str] = mapped_column(default="created")
     spec: Mapped[dict[str, Any] | None]  # the project's, as it was when the job was queued
-    stop_request: Mapped[str | None] = mapped_column(String(16))  # "pause" or "cancel", while running
+    copies: Mapped[dict[str, Any]] = mapped_column(default=dict)  # a dataset's path, to its place in storage
+    stop_request: Mapped[str | None]  # "pause" or "cancel", while running
+
+    nice: Mapped[int] = mapped_column(default=0)  # minus its priority, so that one index orders the queue
+    device: Mapped[str] = mapped_column(default="auto")
+    num_devices: Mapped[int] = mapped_column(default=1)
+    needed_bytes: Mapped[int] = mapped_column(BigInteger, default=0)  # on each, once one proved too small
+    reserved_by: Mapped[str | None]  # the devices that take no other job until this one fits on them
+    reserved_until: Mapped[float | None]
+
+    worker_id: Mapped[str | None]  # of the newest attempt
     attempt: Mapped[int] = mapped_column(default=0)
     crashes: Mapped[int] = mapped_column(default=0)
     memory_kills: Mapped[int] = mapped_column(default=0)
     lease_expires_at: Mapped[float | None]
-    folder: Mapped[str | None]  # of the newest attempt, within the project's
+    folder: Mapped[str | None]  # of the newest attempt that has stored anything, within the project's
+    stored_bytes: Mapped[int] = mapped_column(BigInteger, default=0)  # in that folder
     progress: Mapped[dict[str, Any]] = mapped_column(default=dict)
-    error_code: Mapped[str | None] = mapped_column(String(40))
+    error_code: Mapped[str | None]
     error_message: Mapped[str | None]
     queued_at: Mapped[float | None]
     started_at: Mapped[float | None]
     completed_at: Mapped[float | None]
+
+
+class Worker(Base):
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    hostname: Mapped[str]
+    version: Mapped[str]
+    devices: Mapped[list[Any]]
+    # Copied out of `devices`, so that a query can ask who could hold a job.
+    device_kind: Mapped[str]  # where a job with `device: auto` goes
+    device_count: Mapped[int]  # the most that one job can have
+    device_bytes: Mapped[int] = mapped_column(BigInteger)  # of the largest
+    draining: Mapped[bool]
+    started_at: Mapped[float]
+    expires_at: Mapped[float]
+
+
+class Hold(Base):
+    """A device that a running job has. Workers that see the same GPU share it through this."""
+
+    __tablename__ = "holds"
+
+    device_uuid: Mapped[str] = mapped_column(primary_key=True)
+    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), index=True)
+
+
+class Event(Base):
+    """A change of status, written with the change itself, and kept until webhooks have had their chance."""
+
+    __tablename__ = "events"
+    __table_args__ = ({"sqlite_autoincrement": True},)  # webhooks give the number as the order
+
+    number: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    id: Mapped[str]
+    project_id: Mapped[str]
+    status: Mapped[str]
+    attempt: Mapped[int]
+    error_message: Mapped[str | None]
+    created_at: Mapped[float] = mapped_column(index=True)
+    due_at: Mapped[float | None] = mapped_column(index=True)  # None once every address has taken it
+    tries: Mapped[int] = mapped_column(default=0)
+    taken_by: Mapped[list[Any]] = mapped_column(default=list)  # hashes of addresses
+
+
+class Chore(Base):
+    """A place in storage that may hold files that nothing refers to any more."""
+
+    __tablename__ = "chores"
+
+    number: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    kind: Mapped[str]  # "project" or "dataset"
+    subject: Mapped[str]  # the project's id, or the dataset's hash
+    due_at: Mapped[float] = mapped_column(index=True)
+
+
+class Counter(Base):
+    __tablename__ = "counters"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[int] = mapped_column(BigInteger)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -18,7 +18,7 @@ from loraworks.errors import DataError
 from loraworks.spec import Dataset, DataSpec
 
 LISTED_FAULTS = 20
-_CHECKED_BYTES = 64 * 2**20
+CHECKED_BYTES = 64 * 2**20
 _ROWS_THAT_DECIDE_THE_SHAPE = 100
 
 Names = tuple[str, ...]
@@ -204,21 +204,24 @@ def _number(value: Any, column: str | int, setting: str) -> float:
     raise RowError(f'"{column}", which {setting} names, is missing or is not a number.')
 
 
-def record_readers(spec: DataSpec, uploads: Uploads) -> list[RecordReader]:
+def record_readers(
+    spec: DataSpec, uploads: Uploads, without: Container[str | None] = ()
+) -> list[RecordReader]:
     """One reader for each training dataset, then one for the held-out dataset if there is one."""
     training = len(spec.training_datasets())
     return [
         RecordReader(find_source(dataset, uploads), dataset, spec, held_out=index >= training)
         for index, dataset in enumerate(spec.all_datasets())
+        if dataset.id not in without
     ]
 
 
-def check_data(spec: DataSpec, uploads: Uploads, seconds: float) -> None:
-    """Refuse the faults that reading the spec's files for a short while shows."""
+def check_data(spec: DataSpec, uploads: Uploads, seconds: float, without: Container[str | None] = ()) -> None:
+    """Refuse the faults that reading the spec's files, but for the uploads `without`, for a while shows."""
     deadline = time.monotonic() + seconds
-    for reader in record_readers(spec, uploads):
+    for reader in record_readers(spec, uploads, without):
         # An archive is unpacked whole before its first row, so a large file is left to the job.
-        if isinstance(reader.source, FileSource) and reader.source.size() <= _CHECKED_BYTES:
+        if isinstance(reader.source, FileSource) and reader.source.size() <= CHECKED_BYTES:
             if all(time.monotonic() < deadline for _ in reader):
                 reader.finish()
             reader.raise_faults()

@@ -2,26 +2,26 @@
 
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.service import Service
+from tests.service import Service, refusal
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory):
+def service(tmp_path_factory, new_database):
     roots = f"{tmp_path_factory.getbasetemp()}:{Path(__file__).parents[1] / 'cases'}"
-    with Service(tmp_path_factory.mktemp("api"), roots, "--no-worker", max_upload_bytes="1MiB") as service:
+    with Service(
+        tmp_path_factory.mktemp("api"),
+        roots,
+        "--no-worker",
+        max_upload_bytes="1MiB",
+        database_url=new_database(),
+    ) as service:
         yield service
-
-
-def refusal(response, status):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    return error
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,7 @@ def test_malformed_requests_get_the_same_error_body(service):
     refusal(http.post("/projects", content=iter([b" " * 2**20] * 5), headers=as_json), 413)
     refusal(http.post("/datasets", files={"file": ("a.csv", b"x" * 2**21)}), 413)
     refusal(http.get("/projects/proj-0/progress"), 404)
+    refusal(http.get("/projects/%00/progress"), 404)
     refusal(http.get("/nothing"), 404)
     refusal(http.put("/projects"), 405)
 
@@ -138,6 +139,32 @@ def test_uploads_are_stored_once_by_hash_and_kept_while_in_use(service, settings
     for upload, left in ((one, True), (other, False)):
         assert service.http.delete(f"/datasets/{upload['id']}").status_code == 204
         assert stored.exists() == left
+
+
+def test_a_create_that_is_sent_again_makes_nothing_new(service, settings):
+    def send(path, key, **body):
+        return service.http.post(path, headers={"Idempotency-Key": key}, **body)
+
+    with ThreadPoolExecutor(6) as threads:
+        made = set(threads.map(lambda _: send("/projects", "one", json=settings).json()["id"], range(6)))
+    assert len(made) == 1
+    assert send("/projects", "two", json=settings).json()["id"] not in made
+    assert made.pop() in refusal(send("/projects", "one", json=settings | {"rank": 2}), 409)["message"]
+
+    first, second = (send("/datasets", "one", files={"file": ("a.txt", b"one")}).json() for _ in range(2))
+    assert first == second
+    refusal(send("/datasets", "one", files={"file": ("a.txt", b"other")}), 409)
+    assert [path.name for path in (service.home / "datasets").iterdir()] == [first["sha256"]]
+
+
+def test_a_queued_project_says_why_it_waits_and_can_be_moved_up(service, settings):
+    _, last = service.run(settings), service.run(settings)
+    assert "No worker is running" in service.progress(last)["queue_note"]
+    assert service.http.patch(f"/projects/{last}", json={"priority": 1}).json()["queue_position"] == 1
+    listed = service.http.get("/projects", params={"status": "queued"}).json()["data"]
+    assert [p["queue_position"] for p in listed] == [
+        service.progress(p["id"])["queue_position"] for p in listed
+    ]
 
 
 def test_the_reference_describes_every_route_and_setting(service):

@@ -36,7 +36,8 @@ def test_plan_says_whether_and_how_it_fits(command, config):
         (["train", "CONFIG", "--output", "OUT", "--set", "rank"], "key=value"),
         (["train", "CONFIG", "--output", "OUT", "--set", "memory_limit=50MiB"], "memory_limit is 50 MiB"),
         (["plan", "CONFIG", "--set", "max_seq_length=9999"], "at most 4096 tokens"),
-        (["serve", "--host", "0.0.0.0"], "loopback only"),
+        (["keys", "create", "me", "--max-stored-bytes", "lots"], "3GiB"),
+        (["keys", "revoke", "nobody"], "There is no key"),
     ],
 )
 def test_bad_input_exits_with_2(command, config, tmp_path, arguments, words):
@@ -45,11 +46,22 @@ def test_bad_input_exits_with_2(command, config, tmp_path, arguments, words):
     assert words in done.err
 
 
-def test_a_setting_that_would_do_nothing_is_refused_without_its_secret(command, monkeypatch):
-    monkeypatch.setenv("LORAWORKS_BROKER_URL", "redis://:hunter2@localhost")
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("BROKER_URL", "amqp://:hunter2@localhost", "it should be redis://"),
+        ("DATABASE_URL", "mysql://me:hunter2@localhost/db", "it should be postgresql://"),
+        ("DATABASE_URL", "postgresql://me:hunter2/x@localhost/db", "write / as %2F"),
+        ("STORAGE_URL", "s3://me:hunter2@bucket", "AWS_*"),
+        ("WEBHOOK_URLS", "http://localhost/hunter2", "needs LORAWORKS_WEBHOOK_SECRET"),
+    ],
+)
+def test_a_bad_variable_is_refused_without_its_secret(command, monkeypatch, name, value, words):
+    monkeypatch.setenv(f"LORAWORKS_{name}", value)
     done = command("migrate")
     assert done.status == 2
-    assert "LORAWORKS_BROKER_URL: it is not supported" in done.err
+    assert f"LORAWORKS_{name}" in done.err
+    assert words in done.err
     assert "hunter2" not in done.err
 
 

@@ -1,70 +1,43 @@
-"""The state machine and the schema, on a real database."""
+"""The state machine and the schema, on both databases."""
 
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy import select
 
-from app.projects.logic import find
-from app.settings import Settings
 from app.store import jobs
-from app.store.database import Database
-from app.store.tables import Base, Project
+from app.store.tables import Base, Counter, Event
 from loraworks.errors import ConflictError, TrainingError
-
-
-class Store:
-    def __init__(self, home):
-        self.database = Database(Settings(home=home))
-        self.database.migrate()
-
-    def add(self, name):
-        with self.database.write() as session:
-            session.add(
-                project := Project(id=name, spec={"base_model": "m", "dataset_path": "d"}, created_at=0)
-            )
-            session.flush()
-            jobs.create(session, project)
-
-    def ask(self, transition, name="a"):
-        with self.database.write() as session:
-            transition(session, find(session, name))
-        return self.job(name)
-
-    def do(self, function, *arguments, **options):
-        with self.database.write() as session:
-            return function(session, *arguments, **options)
-
-    def claim(self, lease=60):
-        job = self.do(jobs.claim, lease)
-        return job and jobs.Attempt(job.id, job.attempt)
-
-    def job(self, name="a"):
-        return self.do(find, name).job
+from tests.app.store import Store
+from tests.service import LORAWORKS, environment
 
 
 @pytest.fixture
-def store(tmp_path):
-    store = Store(tmp_path)
-    store.add("a")
-    store.ask(jobs.start)
-    return store
+def store(tmp_path, new_database):
+    with Store(tmp_path, new_database()) as store:
+        store.queue("a")
+        yield store
 
 
-def test_migrations_match_the_tables_and_can_run_at_once(tmp_path):
-    with ThreadPoolExecutor(3) as pool:
-        store, *_ = pool.map(Store, [tmp_path] * 3)
-    with store.database.engine.connect() as connection:
+def test_migrations_match_the_tables_and_can_run_at_once(tmp_path, new_database):
+    url = new_database()
+    # Each with a home of its own, unless they share a SQLite file and so a machine.
+    homes = [tmp_path / str(0 if "sqlite" in url else number) for number in range(3)]
+    runs = [
+        subprocess.Popen([LORAWORKS, "migrate"], env=environment(home=h, database_url=url)) for h in homes
+    ]
+    assert [run.wait() for run in runs] == [0, 0, 0]
+    with Store(tmp_path, url) as store, store.database.engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
-        assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
 
 
 def test_no_job_is_claimed_twice(store):
     for number in range(30):
-        store.add(str(number))
-        store.ask(jobs.start, str(number))
+        store.queue(str(number))
     with ThreadPoolExecutor(8) as pool:
         claimed = [attempt.job_id for attempt in pool.map(lambda _: store.claim(), range(40)) if attempt]
     assert sorted(claimed) == list(range(1, 32))
@@ -72,16 +45,29 @@ def test_no_job_is_claimed_twice(store):
 
 def test_a_stale_attempt_changes_nothing(store):
     stale = store.claim(lease=-1)
-    store.do(jobs.sweep, 5)
+    store.sweep()
     current = store.claim()
-    store.do(jobs.sweep, 5)
-    assert not store.do(jobs.beat, stale, 60, progress={"current_step": 9})
+    store.sweep()
+    assert store.do(jobs.beat, stale, 60, progress={"current_step": 9}) == "lost"
     store.do(jobs.complete, stale)
     store.do(jobs.crash, stale, "late", 1)
     job = store.job()
     assert (job.state, job.attempt, job.crashes, job.progress) == ("running", 2, 1, {"phase": "starting"})
     assert (store.do(jobs.instruction, stale), store.do(jobs.instruction, current)) == ("lost", None)
     assert job.lease_expires_at == pytest.approx(time.time() + 60, abs=30)
+    assert store.do(lambda session: session.scalar(select(Counter.value))) == 1
+    events = store.do(lambda session: session.scalars(select(Event.status).order_by(Event.number)).all())
+    assert events == ["queued", "running", "queued", "running"]
+
+
+def test_a_job_that_always_loses_its_worker_fails_with_its_last_log_lines(store, tmp_path):
+    (tmp_path / "projects/a/1-1").mkdir(parents=True)
+    (tmp_path / "projects/a/1-1/train.log").write_text("early\n" * 900 + "the last \0 words\n")
+    for _ in range(5):
+        store.do(jobs.beat, store.claim(), -1, folder="1-1")
+        store.sweep()
+    assert store.job().state == "failed"
+    assert store.job().error_message.endswith("early\nthe last \ufffd words")
 
 
 @pytest.mark.parametrize(
@@ -100,8 +86,7 @@ def test_a_cancel_wins_over_every_ending_and_a_pause_over_the_queue(store, endin
         store.do(ending, attempt, *arguments)
         assert store.job(name).state == expected
         if name == "a":
-            store.add("b")
-            store.ask(jobs.start, "b")
+            store.queue("b")
 
 
 def test_crashes_are_capped_and_handing_back_is_none(store):

@@ -124,6 +124,7 @@ def test_every_kind_of_interruption_ends_with_the_unbroken_adapter(service, job,
         """As when another worker sweeps the job. This one must notice, and end its trainer."""
         with closing(sqlite3.connect(service.home / "loraworks.db", timeout=30)) as database, database:
             database.execute("UPDATE jobs SET state = 'queued' WHERE state = 'running'")
+            database.execute("DELETE FROM holds")
 
     faults = [
         pause,
@@ -154,7 +155,8 @@ def test_every_kind_of_interruption_ends_with_the_unbroken_adapter(service, job,
     assert tiny.same_tensors(tiny.adapter(output), tiny.adapter(tmp_path))
     assert tiny.losses(output) == tiny.losses(tmp_path)
     assert (output / "train.log").read_text().count("Going on from the checkpoint") == len(faults)
-    assert list(output.parent.iterdir()) == [output]
+    eventually(lambda: list(output.parent.iterdir()) == [output])
+    eventually(lambda: not list((service.home / "work").iterdir()))
 
 
 @pytest.mark.parametrize("phase", ["starting", "training"])

@@ -1,0 +1,68 @@
+"""Making, finding and revoking keys. Only a key's hash is stored."""
+
+import hashlib
+import secrets
+
+from sqlalchemy import bindparam, func, or_, select
+from sqlalchemy.orm import Session
+
+from app.context import Caller
+from app.keys.schemas import NewKey
+from app.store.database import Database, lock, now
+from app.store.tables import Key
+from loraworks.errors import ConflictError, NotFoundError
+
+_LIVE = Key.revoked_at.is_(None)
+_CALLER = select(Key.id, Key.admin, Key.max_queued_jobs, Key.max_stored_bytes).where(
+    Key.sha256 == bindparam("sha256"), _LIVE
+)
+_ANY = select(Key.number).limit(1)
+
+
+def _hashed(secret: str) -> str:
+    # A key is 256 random bits, so a slow hash would add nothing.
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def create(database: Database, asked: NewKey) -> tuple[Key, str]:
+    secret = f"lw-{secrets.token_urlsafe(32)}"
+    with database.write() as session:
+        lock(session, "keys")
+        if session.scalar(select(Key.id).where(Key.name == asked.name, _LIVE)):
+            raise ConflictError(
+                f'A key named "{asked.name}" exists. Revoke it, or choose another name.', "name"
+            )
+        key = Key(id=f"key-{secrets.token_hex(12)}", sha256=_hashed(secret), created_at=now(), **vars(asked))
+        session.add(key)
+        session.flush()
+        session.refresh(key)
+    return key, secret
+
+
+def revoke(database: Database, id_or_name: str) -> Key:
+    with database.write() as session:
+        named = select(Key).where(or_(Key.id == id_or_name, Key.name == id_or_name))
+        if not (key := session.scalar(named.order_by(Key.id != id_or_name, Key.number.desc()).limit(1))):
+            raise NotFoundError(
+                f'There is no key "{id_or_name[:100]}". `loraworks keys list` shows them.', "id"
+            )
+        key.revoked_at = func.coalesce(Key.revoked_at, now())
+        session.flush()
+        session.refresh(key)
+        return key
+
+
+def any_exists(database: Database) -> bool:
+    """Revoked ones count, so that revoking the last does not open the service."""
+    with database.connect() as connection:
+        return connection.scalar(_ANY) is not None
+
+
+def caller_with(database: Database, secret: str) -> Caller | None:
+    with database.connect() as connection:
+        row = connection.execute(_CALLER, {"sha256": _hashed(secret)}).first()
+    return Caller(*row) if row else None
+
+
+def all_keys(session: Session) -> list[Key]:
+    return list(session.scalars(select(Key).order_by(Key.number.desc())))

@@ -1,0 +1,100 @@
+"""Routes for whoever runs the service."""
+
+import logging
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+from sqlalchemy import select
+
+from app.context import Admin
+from app.operations import metrics
+from app.responses import ERROR_RESPONSES, Page, answers_with
+from app.store import workers
+from app.store.tables import Hold, Job
+from app.store.upkeep import Store
+from loraworks.errors import StorageError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+router = APIRouter(tags=["operations"], responses=ERROR_RESPONSES)
+
+
+class Readiness(BaseModel):
+    database: Literal["ok"] = "ok"
+    storage: Literal["ok"] = "ok"
+    broker: Literal["ok", "away"] | None
+
+
+class Device(BaseModel):
+    uuid: str
+    kind: str
+    name: str
+    memory_bytes: int
+    used_bytes: int
+    utilization: float | None
+    mig: bool
+    project_id: str | None
+
+
+class Worker(BaseModel):
+    id: str
+    hostname: str
+    version: str
+    status: Literal["idle", "busy", "draining"]
+    started_at: datetime
+    devices: list[Device]
+
+
+@router.get("/healthz")
+async def health() -> dict[str, str]:
+    """Answers as long as the API process is up."""
+    return {"status": "ok"}
+
+
+@router.get("/readyz")
+def readiness(request: Request) -> Readiness:
+    """503 unless the database and the storage answer. The service works without its broker."""
+    store: Store = request.app.state.store
+
+    def database() -> None:
+        with store.database.connect() as connection:
+            connection.scalar(select(Job.id).limit(1))
+
+    checks: dict[str, Callable[[], None]] = {"database": database, "storage": store.storage.check}
+    for name, check in checks.items():
+        try:
+            check()
+        except StorageError as error:  # its message may name a folder, and this route needs no key
+            log.warning("%s", error, exc_info=error)
+            raise UnavailableError(f"The {name} cannot be used. The API's log has the cause.") from None
+    return Readiness(
+        broker=None if not store.settings.broker_url else "ok" if store.bell.answers() else "away"
+    )
+
+
+@router.get("/metrics", **answers_with("text/plain"))
+def get_prometheus_metrics(context: Admin) -> Response:
+    """The whole pool's figures, in Prometheus' format. Every API process gives the same."""
+    with context.database.read() as session:
+        return Response(metrics.exposition(session), media_type="text/plain; version=0.0.4")
+
+
+@router.get("/api/v1/workers", response_model=Page[Worker])
+def list_workers(context: Admin) -> Any:
+    """The workers that have been heard from within a lease, and what runs on their devices."""
+    with context.database.read() as session:
+        held = session.execute(select(Hold.device_uuid, Job.project_id, Job.worker_id).join(Job)).all()
+        alive = workers.alive(session)
+    projects, busy = {uuid: project for uuid, project, _ in held}, {worker for *_, worker in held}
+    shown = [
+        vars(worker)
+        | {
+            "status": "draining" if worker.draining else "busy" if worker.id in busy else "idle",
+            "devices": [device | {"project_id": projects.get(device["uuid"])} for device in worker.devices],
+        }
+        for worker in alive
+    ]
+    return {"data": shown, "has_more": False}

@@ -1,0 +1,96 @@
+"""Posting changes of status to the operator's addresses, signed as Standard Webhooks are."""
+
+import base64
+import hashlib
+import hmac
+import json
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from urllib.parse import urlsplit
+
+import httpx
+from sqlalchemy import delete, select, update
+
+from app.store.database import now
+from app.store.tables import Event
+from app.store.upkeep import Store
+
+log = logging.getLogger(__name__)
+
+_KEPT_SECONDS = 86_400
+_TIMEOUT_SECONDS = 10
+_LONGEST_WAIT_SECONDS = 3600
+_AT_ONCE = 16
+
+
+def forget_old_events(store: Store) -> None:
+    with store.database.write() as session:
+        session.execute(delete(Event).where(Event.created_at < now() - _KEPT_SECONDS))
+
+
+class Webhooks:
+    """At least once to each address. Any number of API processes may share the work."""
+
+    def __init__(self, store: Store) -> None:
+        self._database, self._urls = store.database, store.settings.webhook_urls
+        self._key = store.settings.webhook_key()
+        self._client = httpx.Client(timeout=_TIMEOUT_SECONDS)
+
+    def send_due(self) -> bool:
+        """False if nothing was due."""
+        due = select(Event.number).where(Event.due_at <= now()).order_by(Event.due_at).limit(_AT_ONCE)
+        with self._database.read() as session:
+            if session.scalar(due) is None:
+                return False
+        with self._database.write() as session:
+            # If this process dies now, another takes them over once it would have given up.
+            later = now() + 3 * _TIMEOUT_SECONDS * len(self._urls)
+            taken = update(Event).where(Event.number.in_(due.with_for_update(skip_locked=True)))
+            events = session.scalars(taken.values(due_at=later).returning(Event)).all()
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            list(threads.map(self._send, sorted(events, key=lambda event: event.number)))
+        return bool(events)
+
+    def _send(self, event: Event) -> None:
+        addresses = {hashlib.sha256(url.encode()).hexdigest()[:16]: url for url in self._urls}
+        taken_by = [
+            name for name, url in addresses.items() if name in event.taken_by or self._post(url, event)
+        ]
+        wait = min(2**event.tries, _LONGEST_WAIT_SECONDS)
+        due_at = None if len(taken_by) == len(addresses) else now() + wait
+        with self._database.write() as session:
+            values = {"taken_by": taken_by, "tries": Event.tries + 1, "due_at": due_at}
+            session.execute(update(Event).where(Event.number == event.number).values(values))
+
+    def _post(self, url: str, event: Event) -> bool:
+        data = {name: getattr(event, name) for name in ("project_id", "status", "attempt", "error_message")}
+        happened = datetime.fromtimestamp(event.created_at, UTC).isoformat()
+        body = json.dumps(
+            {
+                "type": f"project.{event.status}",
+                "timestamp": happened,
+                "data": data | {"sequence": event.number},
+            }
+        )
+        sent = str(int(time.time()))
+        signature = hmac.digest(self._key, f"{event.id}.{sent}.{body}".encode(), "sha256")
+        headers = {
+            "content-type": "application/json",
+            "webhook-id": event.id,
+            "webhook-timestamp": sent,
+            "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+        }
+        try:
+            with self._client.stream("POST", url, content=body, headers=headers) as response:
+                if response.is_success:
+                    return True
+                fault = f"status {response.status_code}"
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            fault = type(error).__name__
+        about = {"project": event.project_id, "attempt": event.attempt}
+        log.warning(
+            "A webhook to %s failed (%s), and will be retried.", urlsplit(url).hostname, fault, extra=about
+        )
+        return False

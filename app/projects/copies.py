@@ -1,0 +1,39 @@
+"""Copying the datasets that a spec names by path into storage, for workers that cannot see the path."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from app.context import Context
+from app.store import places
+from loraworks.data import limits
+from loraworks.errors import DataError
+from loraworks.spec import Spec
+
+
+def copy_datasets(context: Context, project_id: str, spec: Spec) -> dict[str, str]:
+    """Each path as it was given, to its copy's place. With no storage URL there is one disk, and no need."""
+    copies: dict[str, str] = {}
+    if not context.settings.storage_url:
+        return copies
+    for asked, found in zip(spec.all_datasets(), context.confined(spec).all_datasets(), strict=True):
+        given, path = asked.path or asked.name, Path(found.path or found.name or "")
+        if given and given not in copies and path.is_absolute():
+            files = list(islice(_files(path), limits.FILES + 1))
+            if not 0 < len(files) <= limits.FILES:
+                raise DataError(f"{given} should be a file, or a folder of 1 to {limits.FILES:,} files.")
+            copies[given] = places.of_project(project_id, places.COPIES, secrets.token_hex(8))
+            for file in files:
+                name = file.relative_to(path.parent).as_posix()
+                context.storage.put(file, f"{copies[given]}/{name}", may_change=True)
+    return copies
+
+
+def _files(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    for parent, folders, names in os.walk(path, followlinks=True):
+        folders[:] = [folder for folder in folders if not folder.startswith(".")]
+        yield from (file for name in names if (file := Path(parent, name)).is_file())

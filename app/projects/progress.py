@@ -1,0 +1,47 @@
+"""How far jobs are. Polls are most of an API's work, so this path uses no session."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, select
+from sqlalchemy.orm import Session
+
+from app.context import Context
+from app.store import queue
+from app.store.tables import Job, Project
+from app.store.workers import Capacity
+
+_FIELDS = "id state progress attempt stop_request error_code error_message nice queued_at".split()
+_NEEDS = Job.device, Job.num_devices, Job.needed_bytes
+_POLL = (
+    select(Project.owner, *(getattr(Job, name) for name in _FIELDS), *_NEEDS)
+    .join(Job, Job.id == Project.job_id)
+    .where(Project.id == bindparam("id"))
+)
+
+
+def of_project(context: Context, project_id: str) -> dict[str, Any] | None:
+    with context.database.connect() as connection:
+        row = connection.execute(_POLL, {"id": project_id}).first()
+        return of_jobs(connection, [row])[0] if row and context.caller.only in (None, row.owner) else None
+
+
+def of_jobs(session: Session | Connection, jobs: Sequence[Any]) -> list[dict[str, Any]]:
+    positions = queue.positions(session, jobs)
+    capacity = Capacity.of(session) if positions else Capacity([])
+    return [_of_job(job, positions.get(job.id), capacity) for job in jobs]
+
+
+def _of_job(job: Any, position: int | None, capacity: Capacity) -> dict[str, Any]:
+    result = job.progress | {
+        "status": job.state,
+        "queue_position": position,
+        "queue_note": position and capacity.lack(job.device, job.num_devices, job.needed_bytes),
+        "attempt": job.attempt,
+        "error_code": job.error_code,
+        "error_message": job.error_message,
+    }
+    if job.state != "running":
+        return result | {"phase": None, "eta_seconds": None}
+    stopping = {"pause": "pausing", "cancel": "cancelling"}.get(job.stop_request or "")
+    return result | {"phase": stopping or result["phase"]}

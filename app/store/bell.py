@@ -1,0 +1,79 @@
+"""Telling idle workers, through Celery, that work is waiting.
+
+A message names no job, so one that is lost or repeated is harmless: workers poll the database too.
+"""
+
+import logging
+import queue
+import threading
+import time
+from typing import Any
+
+from app.settings import Settings
+from loraworks.errors import first_line
+
+log = logging.getLogger(__name__)
+
+TASK = "loraworks.claim"
+_TIMEOUTS = {"socket_timeout": 5, "socket_connect_timeout": 5}
+
+
+def celery_app(url: str) -> Any:
+    from celery import Celery
+
+    app = Celery("loraworks", broker=url, set_as_current=False)
+    app.conf.update(
+        task_default_queue="loraworks",
+        task_acks_late=False,  # the lease decides who has a job, never the broker's visibility time-out
+        task_ignore_result=True,
+        task_publish_retry=False,
+        worker_prefetch_multiplier=1,
+        worker_disable_prefetch=True,
+        worker_enable_remote_control=False,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        broker_transport_options=_TIMEOUTS,
+    )
+    return app
+
+
+class Bell:
+    """Ringing never waits and never fails. With no broker, it does nothing."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._rings: queue.Queue[None] = queue.Queue()
+        self._app: Any = celery_app(settings.broker_url) if settings.broker_url else None
+        if self._app:
+            threading.Thread(target=self._send, daemon=True).start()
+
+    def ring(self) -> None:
+        if self._app:
+            self._rings.put(None)
+
+    def finish(self, seconds: float) -> None:
+        """Give the last rings time to go out."""
+        deadline = time.monotonic() + seconds
+        while self._rings.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def answers(self) -> bool:
+        try:
+            with self._app.connection_for_write() as connection:
+                connection.ensure_connection(max_retries=0)
+        except Exception:
+            return False
+        return True
+
+    def _send(self) -> None:
+        while True:
+            self._rings.get()
+            try:
+                with self._app.connection_for_write() as connection:
+                    self._app.send_task(TASK, connection=connection.ensure_connection(max_retries=0))
+            except Exception as error:
+                log.warning(
+                    "The broker is away (%s), so workers will find jobs by polling.", first_line(error)
+                )
+                self._rings = queue.Queue()
+            else:
+                self._rings.task_done()

@@ -1,0 +1,87 @@
+"""The order of the queue, and which job goes to which devices."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, and_, false, func, or_, select, tuple_
+from sqlalchemy.orm import Session
+
+from app.store.database import now
+from app.store.tables import Hold, Job
+from app.store.workers import Device
+
+_ORDER = Job.nice, Job.queued_at, Job.id
+_QUEUED = Job.state == "queued"
+
+
+def positions(session: Session | Connection, jobs: Sequence[Any]) -> dict[int, int]:
+    """Of those that are queued, by job id. 1 is next."""
+    turns = sorted((job.nice, job.queued_at, job.id) for job in jobs if job.state == "queued")
+    if not turns:
+        return {}
+    turn = tuple_(*_ORDER)
+    ahead = session.scalar(select(func.count()).where(_QUEUED, turn < turns[0])) or 0
+    if len(turns) == 1:
+        return {turns[0][2]: ahead + 1}
+    span = session.scalars(
+        select(Job.id).where(_QUEUED, turn >= turns[0], turn <= turns[-1]).order_by(*_ORDER)
+    )
+    return {job_id: position for position, job_id in enumerate(span, ahead + 1)}
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A worker's devices. The first one's kind is where a job with `device: auto` goes."""
+
+    worker_id: str
+    devices: Sequence[Device]
+    busy: frozenset[str] = frozenset()  # UUIDs on which a trainer of its own is still alive
+
+    @property
+    def machine(self) -> str:
+        """The same for all workers that see the same GPUs."""
+        uuids = sorted(device.uuid for device in self.devices if device.kind == self.devices[0].kind)
+        return hashlib.sha256(" ".join(uuids).encode()).hexdigest()[:32]
+
+    def free(self, session: Session) -> list[Device]:
+        uuids = [device.uuid for device in self.devices]
+        taken = self.busy.union(session.scalars(select(Hold.device_uuid).where(Hold.device_uuid.in_(uuids))))
+        return [device for device in self.devices if device.uuid not in taken]
+
+    def choose(self, job: Job, among: Sequence[Device]) -> list[Device] | None:
+        """The largest devices, or None if they cannot hold the job. Ranks on a CPU share it."""
+        kind = self.devices[0].kind if job.device == "auto" else job.device
+        count = 1 if kind == "cpu" else job.num_devices
+        able = [
+            device
+            for device in sorted(among, key=lambda device: -device.memory_bytes)
+            if device.kind == kind
+            and device.memory_bytes >= job.needed_bytes
+            and (count == 1 or not device.mig)
+        ]
+        return able[:count] if len(able) >= count else None
+
+    def _can_hold(self, among: Sequence[Device]) -> ColumnElement[bool]:
+        """`choose` as a condition on jobs."""
+        terms: list[ColumnElement[bool]] = [false()]
+        for kind, size in sorted({(device.kind, device.memory_bytes) for device in among}):
+            # NCCL cannot join MIG instances.
+            whole = sum(d.kind == kind and d.memory_bytes >= size and not d.mig for d in among)
+            asked = Job.device.in_([kind, "auto"] if kind == self.devices[0].kind else [kind])
+            term = and_(asked, Job.needed_bytes <= size)
+            terms.append(term if kind == "cpu" else and_(term, Job.num_devices <= max(1, whole)))
+        return or_(*terms)
+
+    def next_job(self, session: Session, free: Sequence[Device], *, locked: bool) -> Job | None:
+        """The first that fits now, or that will fit once other jobs end and no other machine waits for."""
+        if not free:
+            return None
+        unreserved = or_(
+            Job.reserved_by.is_(None), Job.reserved_by == self.machine, Job.reserved_until < now()
+        )
+        kinds = {device.kind for device in free}
+        later = and_(self._can_hold([device for device in self.devices if device.kind in kinds]), unreserved)
+        query = select(Job).where(_QUEUED, or_(self._can_hold(free), later)).order_by(*_ORDER).limit(1)
+        return session.scalar(query.with_for_update(skip_locked=True) if locked else query)

@@ -1,0 +1,60 @@
+"""The store's functions, called on a real database with no API or worker around them."""
+
+import secrets
+
+from sqlalchemy import select
+
+from app.settings import Settings
+from app.store import jobs, upkeep
+from app.store.queue import Offer
+from app.store.tables import Project
+from app.store.workers import Device
+
+
+def offer(*gibs, mig=False, cards="GPU"):
+    """A worker with GPUs of these sizes, and a CPU."""
+    name = secrets.token_hex(4)
+    gpus = [Device(f"{cards}-{n}", "cuda", "A card", size * 2**30, 0, mig=mig) for n, size in enumerate(gibs)]
+    return Offer(name, [*gpus, Device(f"CPU-{name}", "cpu", "x86_64", 2**33, 0)])
+
+
+class Store:
+    def __init__(self, home, url):
+        self._parts = upkeep.Store.open(Settings(home=home, database_url=url))
+        self.database = self._parts.database
+        self.database.migrate()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.database.engine.dispose()
+
+    def do(self, function, *arguments, **options):
+        with self.database.write() as session:
+            return function(session, *arguments, **options)
+
+    def ask(self, transition, name="a"):
+        self.do(lambda session: transition(session, self._project(session, name)))
+        return self.job(name)
+
+    def queue(self, name, **settings):
+        with self.database.write() as session:
+            spec = {"base_model": "m", "dataset_path": "d"} | settings
+            session.add(project := Project(id=name, spec=spec, created_at=0))
+            session.flush()
+            jobs.create(session, project)
+            jobs.start(session, project)
+
+    def claim(self, worker=None, lease=60):
+        claimed = self.do(jobs.claim, worker or offer(), lease)
+        return claimed and jobs.Attempt(claimed[0].id, claimed[0].attempt)
+
+    def sweep(self):
+        upkeep.Sweeper(self._parts).sweep()
+
+    def job(self, name="a"):
+        return self.do(self._project, name).job
+
+    def _project(self, session, name):
+        return session.scalar(select(Project).where(Project.id == name))

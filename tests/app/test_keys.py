@@ -1,0 +1,110 @@
+"""Who may do what, on a real server with no worker."""
+
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.service import LORAWORKS, Service, environment, refusal
+
+OPEN = {"/healthz", "/readyz"}
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory, new_database):
+    home, roots = tmp_path_factory.mktemp("keys"), tmp_path_factory.getbasetemp()
+    with Service(home, roots, "--no-worker", database_url=new_database()) as service:
+        assert service.http.get("/projects").status_code == 200
+        service.key = keys(service, "create", "operator", "--admin").removesuffix("\n")
+        service.http = service.client(service.key)
+        yield service
+
+
+def keys(service, *words):
+    command = [LORAWORKS, "keys", *words]
+    return subprocess.run(command, env=service.environment, check=True, capture_output=True, text=True).stdout
+
+
+def user(service, name, **limits):
+    return service.client(service.http.post("/keys", json={"name": name} | limits).json()["key"])
+
+
+def upload(http, content=b"q,a\ntea?,yes\n"):
+    return http.post("/datasets", files={"file": ("a.csv", content)})
+
+
+def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, settings):
+    owner, other = user(service, "owner"), user(service, "other")
+    dataset = upload(owner).json()["id"]
+    spec = settings | {"dataset_path": None, "dataset_id": dataset, "name": "a secret plan"}
+    project = owner.post("/projects", json=spec, headers={"Idempotency-Key": "k"}).json()
+    ids = {
+        "projects": project["id"],
+        "datasets": dataset,
+        "keys": service.http.get("/keys").json()["data"][1]["id"],
+    }
+
+    paths = service.client(None).get(f"{service.url}/openapi.json").json()["paths"]
+    routes = [(method, path) for path in paths.keys() - OPEN for method in paths[path]]
+    assert len(routes) >= 24
+    for method, path in routes:
+        kind = next((kind for kind in ids if kind in path), None)
+        url = service.url + path.format(id=ids.get(kind), path="train.log")
+        body = {"json": spec, "headers": {"Idempotency-Key": "k"}}
+        for key in (None, "lw-guess", service.key[:-1]):
+            refusal(response := service.client(key).request(method, url, **body), 401)
+            assert response.headers["www-authenticate"] == "Bearer"
+        response = other.request(method, url, **body)
+        if (method, path) in (("get", "/api/v1/projects"), ("get", "/api/v1/datasets")):
+            assert response.json()["data"] == []
+        else:
+            admins = re.search("keys|workers|^/metrics", path)
+            refusal(response, 403 if admins else 404 if "{id}" in path else 422)
+            assert "a secret plan" not in response.text
+    refusal(other.get("/projects", params={"after": project["id"]}), 422)
+    for http in (owner, service.http):
+        assert http.get(f"/projects/{project['id']}").json() == project
+        assert http.get("/datasets").json()["data"][0]["id"] == dataset
+
+
+def test_a_path_cannot_reach_what_the_service_keeps_for_others(service, settings):
+    stored = service.home / "datasets" / upload(service.http, b"A private text.").json()["sha256"]
+    curious = user(service, "curious")
+    for path in (stored, service.home, service.home.parent):
+        refused = refusal(curious.post("/data-reports", json=settings | {"dataset_path": str(path)}), 422)
+        assert "outside the data roots" in refused["message"]
+
+
+def test_a_key_is_stored_hashed_and_stops_at_once_when_revoked(service):
+    http = service.client(secret := keys(service, "create", "brief", "--max-stored-bytes", "2GiB").strip())
+    assert http.get("/projects", headers={"host": "pool.example"}).status_code == 200
+    refusal(service.http.post("/keys", json={"name": "brief"}), 409)
+    keys(service, "revoke", "brief")
+    refusal(http.get("/projects"), 401)
+    assert "\tbrief\trevoked\t2.00 GiB\n" in keys(service, "list")
+    database = Path(service.environment["LORAWORKS_DATABASE_URL"].removeprefix("sqlite:///"))
+    files = [service.home / "serve.log", *database.parent.glob("test.db*")]
+    assert not any(secret.encode() in file.read_bytes() for file in files)
+    assert secret not in service.http.get("/keys").text
+
+
+def test_limits_hold_against_requests_at_once(service, settings):
+    http = user(service, "limited", max_queued_jobs=2, max_stored_bytes=2500)
+    projects = [http.post("/projects", json=settings).json()["id"] for _ in range(6)]
+    with ThreadPoolExecutor(6) as threads:
+        starts = list(threads.map(lambda project: http.post(f"/projects/{project}/start"), projects))
+        uploads = list(threads.map(lambda letter: upload(http, letter.encode() * 1000), "abcdef"))
+    assert sorted(response.status_code for response in starts) == [200] * 2 + [429] * 4
+    assert sorted(response.status_code for response in uploads) == [201] * 2 + [429] * 4
+    assert sum(path.stat().st_size == 1000 for path in (service.home / "datasets").iterdir()) == 2
+    assert http.delete(f"/datasets/{http.get('/datasets').json()['data'][0]['id']}").status_code == 204
+    assert upload(http, b"g" * 1000).status_code == 201
+
+
+def test_another_address_is_refused_until_a_key_exists(tmp_path):
+    serve = [LORAWORKS, "serve", "--host", "0.0.0.0", "--port", "0"]
+    done = subprocess.run(serve, env=environment(home=tmp_path), capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2
+    assert "keys create" in done.stderr

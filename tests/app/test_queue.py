@@ -1,0 +1,101 @@
+"""Which job goes to which devices, on both databases."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sqlalchemy import select, update
+
+from app.store import jobs, workers
+from app.store.tables import Hold, Job
+from loraworks.errors import DoesNotFitError
+from tests.app.store import Store, offer
+
+GIB = 2**30
+
+
+@pytest.fixture
+def store(tmp_path, new_database):
+    with Store(tmp_path, new_database()) as store:
+        yield store
+
+
+def taken(store, worker):
+    """The project that this worker gets next."""
+    claimed = store.do(jobs.claim, worker, 60)
+    return claimed and claimed[0].project_id
+
+
+def end(store, name):
+    job = store.job(name)
+    store.do(jobs.complete, jobs.Attempt(job.id, job.attempt))
+
+
+def test_jobs_go_by_priority_then_age_and_keep_their_place_when_handed_back(store):
+    for name, priority in {"old": 0, "low": -1, "new": 0, "high": 5}.items():
+        store.queue(name, priority=priority)
+    store.do(jobs.hand_back, store.claim())
+    assert [taken(store, offer()) for _ in range(5)] == ["high", "old", "new", "low", None]
+
+
+def test_a_job_goes_only_to_a_worker_that_has_its_devices(store):
+    store.queue("four", device="cuda", num_devices=4)
+    store.queue("two", device="cuda", num_devices=2)
+    store.queue("cpu", device="cpu", num_devices=3)
+    store.queue("any")
+    sliced = offer(10, 10, mig=True, cards="MIG")
+    assert [taken(store, sliced) for _ in range(3)] == ["cpu", "any", None]
+    assert taken(store, offer()) is None
+    pair = offer(24, 24)
+    assert taken(store, pair) == "two"
+    store.do(workers.register, pair.worker_id, pair.devices, 60)
+    assert "No worker has 4 cuda device(s)" in store.do(workers.Capacity.of).lack("cuda", 4, 0)
+
+
+def test_workers_that_see_the_same_gpus_never_share_one(store):
+    for number in range(8):
+        store.queue(str(number))
+    with ThreadPoolExecutor(8) as threads:
+        claimed = [
+            c for c in threads.map(lambda _: store.do(jobs.claim, offer(24, 24, 80), 60), range(8)) if c
+        ]
+    assert sorted(devices[0].uuid for _, devices in claimed) == ["GPU-0", "GPU-1", "GPU-2"]
+
+
+def test_a_job_for_several_devices_is_not_starved_and_holds_up_one_machine_only(store):
+    here, beside, there = offer(24, 24), offer(24, 24), offer(24, 24, cards="OTHER")
+    for name, worker in (("first", here), ("second", there)):
+        store.queue(name)
+        assert taken(store, worker) == name
+    store.queue("large", num_devices=2)
+    for name in ("small", "smaller"):
+        store.queue(name)
+    assert [taken(store, worker) for worker in (here, beside, there)] == [None, None, "small"]
+    end(store, "first")
+    assert taken(store, beside) == "large"
+
+
+def test_a_job_that_is_too_big_goes_back_for_a_larger_device_until_there_is_none(store):
+    small, large = offer(8), offer(24, cards="OTHER")
+    for worker in (small, large):
+        store.do(workers.register, worker.worker_id, worker.devices, 60)
+    store.queue("a")
+    store.do(jobs.outgrow, store.claim(small), DoesNotFitError("It needs 30."), 30 * GIB, 8 * GIB)
+    assert (store.job().state, store.job().crashes, taken(store, small)) == ("queued", 0, None)
+    store.do(jobs.outgrow, store.claim(large), DoesNotFitError("It needs 30."), 30 * GIB, 24 * GIB)
+    assert (
+        store.job().error_message == "It needs 30. No worker has a larger device than this one of 24.00 GiB."
+    )
+    assert store.do(lambda session: session.scalars(select(Hold)).all()) == []
+
+
+def test_the_query_and_the_choice_of_devices_agree(store):
+    chance = random.Random(0)
+    store.queue("a")
+    for _ in range(150):
+        worker = offer(*chance.choices([8, 24, 80], k=chance.randrange(4)), mig=chance.random() < 0.2)
+        needs = {"device": chance.choice(["auto", "cuda", "cpu"]), "num_devices": chance.randint(1, 3)}
+        with store.database.write() as session:
+            session.execute(update(Job).values(needed_bytes=chance.choice([0, 8, 9, 80]) * GIB, **needs))
+            found = worker.next_job(session, worker.devices, locked=True)
+            assert bool(found) == bool(worker.choose(session.scalar(select(Job)), worker.devices))

@@ -1,0 +1,35 @@
+"""schemathesis against a real server on PostgreSQL, which is the stricter of the two databases."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.service import Service
+
+CHECKS = (
+    "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,"
+    "response_headers_conformance,unsupported_method,ignored_auth"
+)
+
+
+def test_no_request_gets_a_server_error_or_an_answer_outside_the_schema(
+    postgres, settings, tmp_path, tmp_path_factory
+):
+    roots = tmp_path_factory.getbasetemp()
+    with Service(tmp_path, roots, "--no-worker", database_url=postgres.new_database()) as service:
+        key = service.http.post("/keys", json={"name": "operator", "admin": True}).json()["key"]
+        service.http = service.client(key)
+        # Half of the requests name something real, so that they get past the 404s.
+        real = [service.run(settings) for _ in range(4)]
+        real.append(service.http.post("/datasets", files={"file": ("a.txt", b"Tea.")}).json()["id"])
+        real.append(service.http.post("/keys", json={"name": "spare"}).json()["id"])
+        (tmp_path / "schemathesis.toml").write_text(
+            f"[dictionaries.ids]\nvalues = {json.dumps(real)}\n"
+            '[parameters]\n"path.id" = { dictionary = "ids", probability = 0.5 }\n'
+        )
+        command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json"]
+        command += ["-H", f"Authorization: Bearer {key}", "--checks", CHECKS, "--seed", "1", "-n", "15"]
+        command += ["--phases", "examples,coverage,fuzzing", "--suppress-health-check", "all"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-9000:]

@@ -1,0 +1,173 @@
+"""One attempt at a job: fetch its files, run its trainer, store its output and record its end."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+from app.store import jobs, places
+from app.store.scratch import scratch_folder
+from app.store.tables import Job
+from app.store.upkeep import Store
+from app.store.workers import Device
+from loraworks import outputs
+from loraworks.errors import LoraworksError, UnavailableError, error_from_code, first_line, writing_to
+from loraworks.launch import Trainer
+from loraworks.paths import confine
+from loraworks.spec import Spec
+from worker import drain
+from worker.devices import environment_for
+from worker.lease import Ending, Lease
+from worker.mirror import Mirror, restore
+from worker.watching import Outcome, Watch
+
+log = logging.getLogger(__name__)
+
+# How long a job that has no result to lose waits for storage to take its log and last checkpoint.
+_UPLOAD_SECONDS_AFTER_FAILURE = 30
+_UPLOAD_SECONDS_AFTER_CANCEL = 1
+
+
+class Attempt:
+    def __init__(self, store: Store, job: Job, devices: list[Device], draining: drain.Drain) -> None:
+        self._store, self._job, self._devices, self._drain = store, job, devices, draining
+        self._name = places.attempt_folder(job.id, job.attempt)
+        self._mirror: Mirror | None = None
+        self._watch = Watch(job, store.settings.hang_seconds, draining, self._order)
+        self._lease = Lease(store, job, self._news)
+
+    def run(self) -> None:
+        about, attempt = self._lease.about, self._lease.attempt
+        log.info("The attempt starts.", extra=about)
+        with ExitStack() as stack:
+            try:
+                outcome = self._train(stack.enter_context(scratch_folder(self._store.settings.home)))
+                ending = self._ending(outcome, self._stored(outcome))
+                log.info("The attempt has ended: %s.", outcome.kind, extra=about)
+            except LoraworksError as error:
+                log.warning("%s", error, exc_info=error, extra=about)
+                ending = partial(jobs.fail, attempt=attempt, error=error)
+            except Exception as error:
+                log.exception("The attempt failed in the worker.", extra=about)
+                ending = self._crash(f"its worker failed with {type(error).__name__}: {first_line(error)}.")
+            if self._mirror:
+                self._mirror.close(0.5)
+            self._lease.end(ending, lambda: self._drain.past(drain.RECORD))
+
+    def _order(self) -> str | None:
+        return self._lease.order or ("shutdown" if self._drain.past() else None)
+
+    def _news(self) -> dict[str, Any]:
+        """The job keeps the earlier attempt's folder until storage holds as much in this one."""
+        news: dict[str, Any] = {"progress": self._watch.progress}
+        if self._mirror and self._mirror.whole_at:
+            news |= {"folder": self._name, "stored_bytes": self._mirror.stored_bytes}
+        return news
+
+    def _train(self, scratch: Path) -> Outcome:
+        settings, job, folder = self._store.settings, self._job, scratch / "output"
+        # Links may have changed since the request was checked.
+        spec = confine(Spec.parse(job.spec), settings.data_roots, copied=job.copies)
+        if self._devices[0].kind == "cpu":
+            spec = spec.model_copy(update={"device": "cpu"})
+        if (uploads := self._patiently(partial(self._fetch, spec, scratch, folder))) is None:
+            return Outcome("stopped")
+        request: dict[str, Any] = {"kind": "train", "spec": spec.model_dump(mode="json"), "uploads": uploads}
+        request |= {"output": str(folder), "memory_kills": job.memory_kills}
+        # A job that is started again may have other data. One that is under way must not lose its steps.
+        request["may_start_over"] = not job.folder or not job.folder.startswith(f"{job.id}-")
+        environment = environment_for(self._devices)
+        if settings.device_memory:
+            environment["LORAWORKS_DEVICE_MEMORY"] = str(settings.device_memory)
+        with writing_to(folder), (folder / outputs.LOG).open("a+b", buffering=0) as file:
+            place = places.of_project(job.project_id, self._name)
+            self._mirror = Mirror(self._store.storage, folder, place, self._lease.about)
+            with Trainer(request, settings.home, file, environment) as trainer:
+                return self._watch.run(trainer, file)
+
+    def _fetch(self, spec: Spec, scratch: Path, folder: Path) -> dict[str, tuple[str, str]]:
+        storage, job = self._store.storage, self._job
+        with self._store.database.read() as session:
+            uploads = places.uploads_of(session, spec)
+        found = places.fetch_uploads(storage, uploads, scratch)
+        for given, place in job.copies.items():
+            for name in (names := storage.sizes(place)):
+                storage.get(f"{place}/{name}", scratch / place / name)
+            top = next(iter(names), "").partition("/")[0]
+            found[given] = str(scratch / place / top), top
+        with writing_to(folder):
+            folder.mkdir(exist_ok=True)
+        if job.folder:
+            restore(storage, places.of_project(job.project_id, job.folder), folder)
+        return found
+
+    def _patiently(self, work: Callable[[], Any]) -> Any:
+        """`work()`, tried until the servers that it needs answer. None if the job is to stop first."""
+        result: Future[Any] = Future()
+        deadline = time.monotonic() + self._store.settings.hang_seconds
+
+        def keep_trying() -> None:
+            while not result.done() and not result.cancelled():
+                try:
+                    value = work()
+                except Exception as error:
+                    if isinstance(error, UnavailableError) and time.monotonic() < deadline:
+                        time.sleep(1)
+                    elif result.set_running_or_notify_cancel():
+                        result.set_exception(error)
+                else:
+                    if result.set_running_or_notify_cancel():
+                        result.set_result(value)
+
+        Thread(target=keep_trying, daemon=True).start()
+        while not result.done():
+            if self._order() and result.cancel():
+                return None
+            time.sleep(0.01)
+        return result.result()
+
+    def _stored(self, outcome: Outcome) -> bool:
+        """Wait until storage has the output, for as long as that is worth it."""
+        if not (mirror := self._mirror):
+            return False
+        asked_at = mirror.flush()
+        failed = outcome.kind in ("error", "crash")
+        patience = _UPLOAD_SECONDS_AFTER_FAILURE if failed else self._store.settings.hang_seconds
+        while mirror.whole_at < asked_at:
+            if mirror.error and not isinstance(mirror.error, UnavailableError):
+                if not failed:
+                    raise mirror.error  # it is full or read-only, which waiting will not mend
+                return False
+            limit = {"lost": 0, "cancel": _UPLOAD_SECONDS_AFTER_CANCEL}.get(self._lease.order or "", patience)
+            if time.monotonic() - asked_at >= limit or self._drain.past(drain.UPLOAD):
+                return False
+            time.sleep(0.01)
+        return True
+
+    def _ending(self, outcome: Outcome, stored: bool) -> Ending:
+        attempt = self._lease.attempt
+        if outcome.kind == "result" and stored:
+            return partial(jobs.complete, attempt=attempt)
+        if outcome.kind == "crash":
+            return self._crash(outcome.cause, outcome.for_memory)
+        if outcome.kind == "result" and not self._order():
+            return self._crash("the storage did not take its results.")
+        if outcome.kind != "error":
+            return partial(jobs.hand_back, attempt=attempt)
+        told = outcome.event
+        error = error_from_code(told["code"], told["message"], told["param"])
+        if needed := told.get("wants"):
+            had = min(device.memory_bytes for device in self._devices)
+            return partial(jobs.outgrow, attempt=attempt, error=error, needed=needed, had=had)
+        return partial(jobs.fail, attempt=attempt, error=error)
+
+    def _crash(self, cause: str, for_memory: bool = False) -> Ending:
+        most = self._store.settings.max_crashes
+        return partial(
+            jobs.crash, attempt=self._lease.attempt, cause=cause, max_crashes=most, for_memory=for_memory
+        )

@@ -1,0 +1,38 @@
+"""The Celery side of a worker, which only wakes it sooner than its next poll would."""
+
+import logging
+import time
+from typing import Any
+
+from celery.worker import WorkController
+
+from app.store.bell import TASK, Bell, celery_app
+from app.store.upkeep import repeat
+from loraworks.errors import StorageError
+from worker.claiming import Worker
+
+log = logging.getLogger(__name__)
+
+
+def listen(url: str, worker: Worker, bell: Bell) -> None:
+    """On a thread, so that signals stay ours and a broker that is away cannot hold a drain up."""
+    app = celery_app(url)
+
+    def claim() -> None:
+        try:
+            if not worker.claim_and_run() and worker.is_full():
+                bell.ring()  # for a worker that has room
+        except StorageError as error:
+            log.warning("%s", error, exc_info=error)
+        while worker.is_full():  # as long as this task runs, Celery takes no other message
+            time.sleep(0.1)
+
+    app.task(name=TASK, shared=False)(claim)
+    options: dict[str, Any] = {"without_heartbeat": True, "without_mingle": True, "without_gossip": True}
+
+    def consume() -> None:
+        app.set_current()
+        app.set_default()
+        WorkController(app=app, hostname=worker.id, pool_cls="threads", concurrency=1, **options).start()
+
+    repeat(consume, 5)
