@@ -181,13 +181,13 @@ def run(pool: Pool, job: dict[str, Any], count: int, seed: int, say: Callable[[s
     eventually(lambda: not pool.processes(), 5)
     say(f"{count} faults in {time.monotonic() - started:.0f} s: {dict(done)}")
     say(
-        f"{len(chaos.seeds)} jobs, {attempts} attempts, {lost} lost leases; {len(chaos.cancelled)} cancels won."
+        f"{len(chaos.seeds)} jobs, {attempts} attempts, {lost} lost leases; {len(chaos.cancelled)} cancelled."
     )
     say("Each job ended once; the rest have their unbroken run's adapter and metrics. No process is left.")
     if times := chaos.takeovers:
         say(
-            f"A killed worker's job ran elsewhere after {statistics.median(times):.1f} s (at most {max(times):.1f}); "
-            f"the lease and one sweep are {LEASE_SECONDS * 1.25} s."
+            f"A killed worker's job ran elsewhere after {statistics.median(times):.1f} s "
+            f"(at most {max(times):.1f}); the lease and one sweep are {LEASE_SECONDS * 1.25} s."
         )
 
 

@@ -93,7 +93,8 @@ class Pool:
     def folders(self, project):
         """What storage holds of it."""
         place = f"pool/a/prefix/projects/{project}/"
-        return {path.removeprefix(place).partition("/")[0] for path in self.s3.files.find(place)}
+        files = [path for path in self.s3.files.find(place) if path.startswith(place) and path[-1] != "/"]
+        return {path.removeprefix(place).partition("/")[0] for path in files}
 
     def processes(self):
         """Every process that has a home in the pool, whoever its parent is by now."""

@@ -112,12 +112,13 @@ class Attempt:
         deadline = time.monotonic() + self._store.settings.hang_seconds
 
         def keep_trying() -> None:
-            while not result.done() and not result.cancelled():
+            while not result.done():
                 try:
                     value = work()
                 except Exception as error:
                     if isinstance(error, UnavailableError) and time.monotonic() < deadline:
-                        time.sleep(1)
+                        log.warning("%s", error, exc_info=error, extra=self._lease.about)
+                        time.sleep(2)
                     elif result.set_running_or_notify_cancel():
                         result.set_exception(error)
                 else:

@@ -90,6 +90,8 @@ class Worker:
         with self._registering, self._store.database.write() as session:
             if not self._gone:
                 workers.register(session, self.id, self._devices, settings.lease_seconds, self._drain.past())
+        with suppress(OSError):
+            (settings.home / "worker.alive").touch()  # for a container's health check
 
     def _leave(self) -> None:
         with suppress(StorageError):

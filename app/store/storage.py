@@ -62,8 +62,9 @@ class Storage:
         start = f"{self._at(place)}/"
         with self._reported():
             found = self._files.find(start, detail=True)
-        names = {path.removeprefix(start): info["size"] for path, info in sorted(found.items())}
-        return {name: size for name, size in names.items() if ".partial-" not in name and name[:1] != "/"}
+        # Some S3 servers list a folder that has been emptied as if it were a file.
+        files = (path for path in sorted(found) if path.startswith(start) and not path.endswith("/"))
+        return {path.removeprefix(start): found[path]["size"] for path in files if "/.partial-" not in path}
 
     def folders(self, place: str) -> set[str]:
         """The names directly below a place."""
@@ -83,7 +84,7 @@ class Storage:
         for offset in range(start, end, _PIECE):
             with self._reported():
                 try:
-                    piece = self._files.cat_file(self._at(place), offset, min(offset + _PIECE, end))
+                    piece = self._files.cat_file(self._at(place), start=offset, end=min(offset + _PIECE, end))
                 except FileNotFoundError:
                     return
             yield piece

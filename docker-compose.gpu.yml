@@ -1,0 +1,10 @@
+# docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
+# Every worker sees every GPU. They share them out through the database, one job to a GPU.
+services:
+  worker:
+    build: { args: { DEVICE: cuda } }
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - { driver: nvidia, count: all, capabilities: [gpu] }

@@ -1,0 +1,93 @@
+# A pool on one machine. docs/pool.md has the steps. For GPUs, add docker-compose.gpu.yml.
+name: loraworks
+
+x-service: &service
+  init: true
+  restart: unless-stopped
+  environment: &environment
+    LORAWORKS_DATABASE_URL: postgresql://loraworks:${POSTGRES_PASSWORD:?put POSTGRES_PASSWORD in .env, as docs/pool.md shows}@postgres/loraworks
+    LORAWORKS_BROKER_URL: redis://:${REDIS_PASSWORD:?put REDIS_PASSWORD in .env, as docs/pool.md shows}@redis/0
+    LORAWORKS_STORAGE_URL: ${LORAWORKS_STORAGE_URL:-/storage}
+    # These are passed on only if they are set.
+    LORAWORKS_LEASE_SECONDS:
+    LORAWORKS_MAX_CRASHES:
+    AWS_ACCESS_KEY_ID:
+    AWS_SECRET_ACCESS_KEY:
+    HF_TOKEN:
+  volumes:
+    - storage:/storage
+    - models:/models
+    - ./data:/data:ro
+  depends_on:
+    migrate: { condition: service_completed_successfully }
+    redis: { condition: service_healthy }
+
+services:
+  postgres:
+    image: postgres:15
+    restart: unless-stopped
+    command: [postgres, -c, max_connections=300]
+    environment:
+      POSTGRES_USER: loraworks
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?}
+    volumes:
+      - database:/var/lib/postgresql/data
+    healthcheck:
+      # Over TCP, since the server that sets a new database up listens on a socket only.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, loraworks]
+      interval: 3s
+      retries: 20
+
+  redis:
+    image: redis:7
+    restart: unless-stopped
+    # It holds nothing that matters, so it keeps nothing.
+    command: [redis-server, --save, "", --requirepass, "${REDIS_PASSWORD:?}"]
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?}
+    healthcheck:
+      test: [CMD-SHELL, redis-cli ping | grep -q PONG]
+      interval: 3s
+      retries: 20
+
+  migrate:
+    build: { context: ., dockerfile: Dockerfile.api }
+    command: [migrate]
+    environment: *environment
+    depends_on:
+      postgres: { condition: service_healthy }
+
+  api:
+    <<: *service
+    build: { context: ., dockerfile: Dockerfile.api }
+    environment:
+      <<: *environment
+      LORAWORKS_MAX_UPLOAD_BYTES:
+      LORAWORKS_WEBHOOK_URLS:
+      LORAWORKS_WEBHOOK_SECRET:
+    ports:
+      - ${LORAWORKS_PORT:-8000}:8000
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/readyz', timeout=8)"]
+      interval: 10s
+      timeout: 10s
+      start_period: 30s
+
+  worker:
+    <<: *service
+    build: { context: ., dockerfile: Dockerfile.worker, args: { DEVICE: cpu } }
+    environment:
+      <<: *environment
+      LORAWORKS_DEVICE_MEMORY:
+    stop_grace_period: 35s
+    shm_size: 1gb
+    healthcheck:
+      # A worker touches this file each time that it reports to the database.
+      test: [CMD-SHELL, "find .loraworks/worker.alive -mmin -2 | grep -q ."]
+      interval: 30s
+      start_period: 60s
+
+volumes:
+  database:
+  storage:
+  models:
