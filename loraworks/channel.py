@@ -80,6 +80,8 @@ class Parent:
         self.send("error", code=error.code, message=error.message, param=error.param, wants=larger)
 
     def report(self, progress: Progress) -> Verdict | None:
+        if progress is self._last:  # asked only for orders: an event would make hung ranks look alive
+            return self._verdict
         moved = (progress.phase, progress.current_step) != (self._last.phase, self._last.current_step)
         if (
             moved

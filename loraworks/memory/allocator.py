@@ -7,7 +7,7 @@ from functools import cache
 from loraworks.memory.host import mapped_data
 from loraworks.sizes import KIB, MIB
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _SMALLEST_HOLE = 16 * KIB
 
 
@@ -33,6 +33,12 @@ class Allocator:
             self.keeping = keep
             libc.mallopt(_M_MMAP_MAX, 0 if keep else 65_536)
             libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else 128 * KIB)
+
+    def map_large_blocks(self) -> None:
+        """Left alone, glibc moves blocks of up to 32 MiB to the heap once it has seen one freed."""
+        self.keep_freed_memory(False)
+        if libc := _glibc():
+            libc.mallopt(_M_MMAP_THRESHOLD, 256 * KIB)
 
     def trim(self) -> None:
         """Give free pages back. Free stretches inside the heap stay mapped, as holes."""

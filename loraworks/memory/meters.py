@@ -67,6 +67,9 @@ class Meter:
         """The last resort: trade speed for memory in the allocator. False if there is nothing to trade."""
         return False
 
+    def expect_gathered_layers(self) -> None:
+        """Each layer's weights will be allocated and freed in every pass."""
+
     def close(self) -> None:
         """Undo what was set for the whole process."""
 
@@ -155,6 +158,10 @@ class CpuMeter(Meter):
         was_keeping = self._allocator.keeping
         self._allocator.keep_freed_memory(False)
         return was_keeping
+
+    def expect_gathered_layers(self) -> None:
+        # In the heap, activations split each layer's freed block, and it grows by the whole model.
+        self._allocator.map_large_blocks()
 
     def close(self) -> None:
         self._allocator.keep_freed_memory(False)

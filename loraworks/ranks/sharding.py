@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import init_empty_weights
+from accelerate import init_empty_weights  # type: ignore[import-untyped]
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather
@@ -60,6 +60,7 @@ def load_sharded(name: str, config: Any, dtype: torch.dtype, meter: Meter, ranks
     Loaded on the CPU in the type that they are stored in, the weights are only a mapping of their
     files. The cap would count that mapping, so it is made outside the cap.
     """
+    meter.expect_gathered_layers()
     model = load_base(name, config, torch.device("cpu"), "auto")
     if not (sharded := shardable(model)):
         raise SpecError(
@@ -68,6 +69,7 @@ def load_sharded(name: str, config: Any, dtype: torch.dtype, meter: Meter, ranks
     types = _types(model, dtype)
     mesh = init_device_mesh(meter.device.type, (ranks.size,))
     whole = set(model.parameters()) - sharded
+    users = Counter(tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers()))
 
     def bring(parameter: torch.nn.Parameter) -> None:
         mapped = parameter.data
@@ -75,7 +77,8 @@ def load_sharded(name: str, config: Any, dtype: torch.dtype, meter: Meter, ranks
             meter.device, types.pop(parameter), copy=True, memory_format=torch.contiguous_format
         )
         parameter.requires_grad_(False)
-        _drop_pages(mapped)
+        if users[mapped.data_ptr()] == 1:
+            _drop_pages(mapped)
 
     for parameter in whole:
         bring(parameter)
@@ -110,7 +113,10 @@ def _types(model: Any, dtype: torch.dtype) -> dict[torch.nn.Parameter, torch.dty
 
 
 def _drop_pages(spent: torch.Tensor) -> None:
-    """Pages of a mapped file count as resident until it is closed, which would be the whole model."""
+    """Pages of a mapped file count as resident until it is closed, which would be the whole model.
+
+    What `spent` held is lost, if it was not a file's.
+    """
     if sys.platform == "linux" and spent.is_contiguous():
         start = -(-spent.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
         length = (spent.data_ptr() + spent.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
