@@ -142,7 +142,7 @@ def test_a_drained_job_and_one_whose_storage_hangs_lose_nothing(pool, too_big, s
     assert (shown["status"], shown["devices"][0]["project_id"]) == ("busy", project)
     assert figures["loraworks_jobs", "running"] == 1
     assert figures["loraworks_tokens_per_second",] > 0
-    assert figures["loraworks_device_memory_bytes", worker.id, f"CPU-{worker.id}", "cpu"] > 2**30
+    assert figures["loraworks_device_memory_bytes", f"CPU-{worker.id}", "cpu", worker.id] > 2**30
 
     assert worker.stop() == 0
     assert worker.id not in api.http.get("/workers").text
