@@ -8,6 +8,7 @@ from app.datasets.routes import router as datasets
 from app.guards import Guards
 from app.keys.routes import router as keys
 from app.operations.routes import router as operations
+from app.plans.routes import router as plans
 from app.projects.results import router as results
 from app.projects.routes import router as projects
 from app.responses import ERROR_RESPONSES, add_error_handlers
@@ -37,7 +38,7 @@ def create_app(store: Store) -> FastAPI:
     app.state.store = store
     app.add_middleware(Guards, store=store)
     add_error_handlers(app)
-    for router in (projects, results, datasets, keys):
+    for router in (projects, results, datasets, plans, keys):
         app.include_router(router, prefix="/api/v1", responses=ERROR_RESPONSES)
     app.include_router(operations)
     return app

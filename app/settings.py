@@ -43,6 +43,8 @@ class Settings(BaseSettings):
     """How often an idle worker looks for jobs. Default: 5 with a broker, 1 without, 0.25 on SQLite."""
     device_memory: int | None = Field(None, ge=1, le=2**60)
     """The most that a job may use of one of this worker's devices: bytes, or a size. Default: all."""
+    spare_trainer: bool = True
+    """An idle worker keeps a trainer process ready, which takes about 400 MiB and saves seconds."""
     webhook_urls: Annotated[list[str], NoDecode] = Field([], repr=False)
     """Addresses, separated by spaces, that the API posts each change of status to."""
     webhook_secret: str | None = Field(None, repr=False, min_length=16)

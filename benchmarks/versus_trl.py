@@ -1,93 +1,78 @@
-"""A training step's time and peak memory, loraworks against TRL, on the same GSM8K examples.
+"""A step's time and the peak of memory, loraworks at its defaults against hand-tuned TRL.
 
-    python benchmarks/versus_trl.py path/to/gsm8k/train.jsonl
+    python -m benchmarks.versus_trl DATA [gsm8k] [banking77] [wikitext] [no-bf16] [quality]
 
-Each trainer runs alone, in a process of its own under a memory cap. Needs `pip install ".[bench]"`.
+Needs `pip install ".[bench]"`.
 """
 
 import argparse
 import json
-import os
-import resource
-import statistics
-import subprocess
-import sys
 import tempfile
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-CAP_BYTES = 8 * 10**9
-PER_STEP = 8
+from benchmarks import runs
+from benchmarks.workloads import workloads
+
+HELD_OUT = 100
 
 
-def measure(command: list[str], output: Path) -> dict[str, Any]:
-    def cap() -> None:
-        resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
+def speed(name: str, spec: dict[str, Any]) -> None:
+    job, results = runs.same_job(spec, "trl"), {"loraworks": runs.ours(spec)}
+    results["TRL"] = runs.peer(job)
+    try:
+        results["TRL, with our allocator settings"] = runs.peer(job, **runs.OUR_ALLOCATOR)
+    except runs.Failed as failure:
+        print(f"TRL with our allocator settings failed: {str(failure).strip().splitlines()[-1:]}")
+    if name == "gsm8k":
+        half = results["TRL"].peak_bytes // 2
+        results[f"loraworks, limited to {half >> 20:,} MiB"] = runs.ours(spec | {"memory_limit": half})
+    runs.print_table(results)
+    report = results["loraworks"].report
+    print(f"{report['tokens']:,} tokens; passes of up to {report['plan']['micro_batch_tokens']}.")
 
-    with tempfile.TemporaryFile("w+") as log:
-        environment = os.environ | {"LORAWORKS_HOME": str(output.parent / "home")}
-        child = subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=cap, env=environment)
-        _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            log.seek(0)
-            sys.exit(f"{' '.join(command)} failed:\n{log.read()[-4000:]}")
-    lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    # The first step pays for new pages and kernels in both trainers.
-    return {
-        "seconds": [x["seconds"] for x in lines[1:]],
-        "losses": [x["loss"] for x in lines],
-        "peak": usage.ru_maxrss,
-    }
+
+def without_bf16(spec: dict[str, Any]) -> None:
+    """As on a CPU with AVX2 alone, and with no compiler."""
+    spec = spec | {"mixed_precision": "no", "max_steps": 4}
+    older = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "CXX": "/nonexistent"}
+    fast = runs.ours(spec | {"compile": True}, **older)
+    runs.print_table({"fast path": fast, "plain path": runs.ours(spec | {"fast_path": False}, **older)})
+    print(fast.report["notes"][-1])
+
+
+def quality(spec: dict[str, Any]) -> None:
+    """Held-out loss after 100 steps, on the first of GSM8K's test questions."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Path(spec["dataset_path"]).with_name("test.jsonl").open() as test,
+    ):
+        (held_out := Path(scratch, "held_out.jsonl")).write_text("".join(islice(test, HELD_OUT)))
+        spec = spec | {"max_steps": 100, "eval_dataset_path": str(held_out), "eval_steps": 100}
+        job = runs.same_job(spec, "trl") | {"held_out": runs.sequences(spec, str(held_out), HELD_OUT)}
+        # The allocator's settings change no result, and save TRL some minutes.
+        results = {"TRL, with our allocator settings": runs.peer(job, **runs.OUR_ALLOCATOR)}
+        print(json.dumps(results["TRL, with our allocator settings"].report), flush=True)
+        results = {"loraworks": runs.ours(spec, LORAWORKS_HOME=scratch)} | results  # with no kernel cached
+    runs.print_table(results)
+    for name, run in results.items():
+        print(f"{name}: held-out loss {run.report['eval_loss_after']:.4f}")
+    print(f"Before training it was {results['loraworks'].report['eval_loss_before']:.4f}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("data", type=Path, help="a folder with gsm8k/, banking77/ and wikitext-2/")
+    parser.add_argument("which", nargs="*")
     arguments = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as scratch, arguments.gsm8k.open() as source:
-        data = Path(scratch, "examples.jsonl")
-        data.write_text("".join(islice(source, PER_STEP * arguments.steps)))
-        spec = {
-            "base_model": arguments.model,
-            "dataset_path": str(data),
-            "batch_size": PER_STEP,
-            "max_steps": arguments.steps,
-        }
-        ours = [str(Path(sys.executable).with_name("loraworks")), "train", "CONFIG", "--output"]
-        peer = [sys.executable, str(Path(__file__).with_name("trl_peer.py")), "CONFIG"]
-        runs = {
-            "loraworks": (ours, {"shuffle": False, "eval_fraction": 0}),
-            "TRL, autocast": (peer, {"autocast": True}),
-            "TRL, no autocast": (peer, {"autocast": False}),
-        }
-        results = {}
-        for index, (name, (command, settings)) in enumerate(runs.items()):
-            config, output = Path(scratch, f"{index}.json"), Path(scratch, str(index))
-            config.write_text(json.dumps(spec | settings))
-            results[name] = measure(
-                [str(config) if word == "CONFIG" else word for word in command] + [str(output)], output
-            )
-
-    base = results["loraworks"]
-    print(
-        "| trainer | seconds a step: median (range) | against loraworks | peak MiB | first, "
-        "last loss | largest loss gap |"
-    )
-    print("|---|---|---|---|---|---|")
-    for name, run in results.items():
-        seconds, losses = run["seconds"], run["losses"]
-        ratios = [theirs / mine for theirs, mine in zip(seconds, base["seconds"], strict=True)]
-        gap = max(abs(theirs / mine - 1) for theirs, mine in zip(losses, base["losses"], strict=True))
-        print(
-            f"| {name} | {statistics.median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f}) "
-            f"| {statistics.median(ratios):.2f} ({min(ratios):.2f} "
-            f"to {max(ratios):.2f}) | {run['peak'] // 1024:,} "
-            f"| {losses[0]:.4f}, {losses[-1]:.4f} | {gap:.2%} |"
-        )
+    jobs, others = workloads(arguments.data), {"no-bf16": without_bf16, "quality": quality}
+    for name in arguments.which or [*jobs, *others]:
+        print(f"\n{name}", flush=True)
+        if name in others:
+            others[name](jobs["gsm8k"])
+        else:
+            speed(name, jobs[name])
 
 
 if __name__ == "__main__":

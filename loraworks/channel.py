@@ -2,11 +2,12 @@
 
 One request comes in and events go out, a line of JSON each. After the request, a line is `pause`
 or `cancel`, and SIGTERM means `pause` too. At the end of file the parent is dead or done, and the
-process exits at once.
+process exits at once. If the request is `standby`, the real one comes later.
 """
 
 import json
 import os
+import queue
 import signal
 import sys
 import threading
@@ -28,6 +29,7 @@ class Parent:
         self._verdict: Verdict | None = None
         self._last, self._last_at = Progress(), 0.0
         self._sending = threading.Lock()
+        self.later_requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         # systemd signals a worker's whole group, and a drained job must reach its checkpoint.
         signal.signal(signal.SIGTERM, lambda number, frame: self._order("pause"))
@@ -53,7 +55,10 @@ class Parent:
     def _listen(self) -> None:
         try:
             for line in self._commands:
-                self._order("cancel" if line.strip() == b"cancel" else "pause")
+                if line.startswith(b"{"):
+                    self.later_requests.put(json.loads(line))
+                else:
+                    self._order("cancel" if line.strip() == b"cancel" else "pause")
         finally:
             self._leave()
 

@@ -35,7 +35,7 @@ class Trainer:
             [sys.executable, "-P", "-m", "loraworks.trainer_process"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=log,
+            stderr=subprocess.DEVNULL if request["kind"] == "standby" else log,
             cwd=nowhere,
             env=inherited | own | (environment or {}),
             start_new_session=True,
@@ -64,6 +64,9 @@ class Trainer:
             return self._events.get(timeout=max(0, timeout))
         except queue.Empty:
             return None
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
     def kill(self) -> None:
         """Ends the trainer and all its ranks."""

@@ -3,12 +3,12 @@
 import gc
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
 
 from loraworks.data.order import Order
@@ -20,9 +20,12 @@ from loraworks.engine.reporting import Tracker
 from loraworks.errors import DataError, SpecError
 from loraworks.export.samples import encode_prompts
 from loraworks.fast.check import Choice
+from loraworks.fast.compiling import compile_kernels, use_plain_kernels
+from loraworks.memory.advice import Weights, suggestions
 from loraworks.memory.meters import Meter, meter_for
 from loraworks.memory.shortfall import Shortfall, shortfall
-from loraworks.memory.tuner import Plan, Tuner
+from loraworks.memory.tracing import trace
+from loraworks.memory.tuner import HEADROOM, Plan, Tuner
 from loraworks.models.adapter import attach_adapter, check_targets
 from loraworks.models.base import load_base, skeleton
 from loraworks.models.devices import (
@@ -38,11 +41,17 @@ from loraworks.ranks.place import placed
 from loraworks.ranks.sharding import held_parameters, load_sharded, shardable
 from loraworks.sizes import MIB, format_size
 from loraworks.spec import Spec
-from loraworks.tasks.causal_lm import CausalLanguageModelling, rough_pass_bytes
+from loraworks.tasks.causal_lm import CausalLanguageModelling
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# Compiling takes up to a minute the first time, and saves about a tenth of each step. On narrow
+# models, calling a compiled kernel costs more than it saves.
+_COMPILE_FROM_SECONDS, _COMPILE_FROM_WIDTH = 600, 256
+_COMPILER_BYTES = 512 * MIB
+_REHEARSED_TOKENS = 96
 
 # What may differ from one machine of a job to the next.
 _LOCAL = {"base_model", "dataset_path", "eval_dataset_path", "datasets", "memory_limit"}
@@ -70,7 +79,7 @@ class Setup:
         _check_trainable(spec, self.data)
         encode_prompts(spec, self.data)
         self.data_report = data_report(self.data)
-        self.order = _order(spec, self.data)
+        self.order = Order.of(spec, self.data)
         self.spec = self._settled()
         self._check_ranks_agree()
         self.dtype = PRECISIONS[self.spec.mixed_precision]
@@ -130,6 +139,13 @@ class Setup:
 
     @contextmanager
     def loaded(self) -> Iterator["Loaded"]:
+        with process_settings(self.spec, self.device):
+            try:
+                yield from self._loaded()
+            finally:
+                use_plain_kernels()
+
+    def _loaded(self) -> Iterator["Loaded"]:
         ranks, where = self.ranks, device_name(self.device)
         for note in self.notes:
             log.warning("%s", note)
@@ -139,15 +155,15 @@ class Setup:
             where if ranks.size == 1 else f"{ranks.size} x {where} with {self.parallelism.upper()},",
             str(self.dtype).removeprefix("torch."),
         )
-        with (
-            process_settings(self.spec, self.device),
-            closing(meter_for(self.device, self.spec, ranks.place.local_size)) as meter,
-        ):
+        with closing(meter_for(self.device, self.spec, ranks.place.local_size)) as meter:
             # One plan serves all ranks, so it is made for the one with least room.
             meter.budget, meter.limited = min(ranks.gather((meter.budget, meter.limited)))
             self.meter = meter
             self._tracker.update(phase="loading")
-            weights, before = self._weight_bytes(), int(ranks.most(meter.used()))
+            weights, before = (
+                sum(self.weights().parts(self.spec, self.dtype).values()),
+                int(ranks.most(meter.used())),
+            )
             fits = before + weights <= meter.budget
             if not fits or not (loaded := ranks.fitting(lambda: self._load(meter))):
                 raise self._no_room(meter, before, weights)
@@ -162,6 +178,7 @@ class Setup:
             base = meter.capped(lambda: load_base(spec.base_model, config, self.device, self.dtype))
         task = meter.capped(lambda: CausalLanguageModelling(spec, data, base, self.dtype))
         self.trainable_parameters, self.total_parameters = task.model.get_nb_trainable_parameters()
+        task.lay_out_weights()  # outside the cap, which would count a weight both in its file and here
         meter.release()
         self._tracker.update(phase="checking")
 
@@ -172,7 +189,7 @@ class Setup:
         if not (choice := ranks.fitting(check)):
             meter.economise()
             meter.release()
-            task.set_checkpointing(True)
+            task.set_checkpointing(task.layers)
             choice = check()
         meter.release()
         self.notes += [note for note in task.notes if note not in self.notes]
@@ -184,21 +201,15 @@ class Setup:
             log.info("%s", choice.reason)
         return Loaded(self, task, meter, choice, ranks.gather(held_parameters(task.model)))
 
-    def _weight_bytes(self) -> int:
-        """The base, and the adapter in fp32 with its gradients and optimiser state."""
-        frozen = self.total_parameters - self.trainable_parameters
-        if self.parallelism == "fsdp":
-            frozen -= self._shardable - self._shardable // self.ranks.size
-        return frozen * self.dtype.itemsize + self.trainable_parameters * (
-            10 if self.spec.use_8bit_optimizer else 16
-        )
+    def weights(self) -> Weights:
+        held = self._shardable // (self.ranks.size if self.parallelism == "fsdp" else 1)
+        frozen = self.total_parameters - self.trainable_parameters - self._shardable + held
+        return Weights(frozen, held, self.trainable_parameters)
 
     def _no_room(self, meter: Meter, before: int, weights: int) -> Shortfall:
-        spec, longest = self.spec, int(self.data.lengths.max())
-        checkpointing = spec.use_gradient_checkpointing is not False
-        activations = rough_pass_bytes(
-            self.data.vocabulary.config, self.dtype, longest, checkpointing, spec.fast_path
-        )
+        spec, config = self.spec, self.data.vocabulary.config
+        traced = trace(spec, config, self.dtype, self.data.longest(1), spec.fast_path)
+        activations = traced.peak(0 if spec.use_gradient_checkpointing is False else traced.layers)
         runtime = before + 256 * MIB  # kernels, their caches and the check of the fast path are yet to come
         why = (
             f"({format_size(weights)} for weights and optimiser, {format_size(runtime)} for the runtime, "
@@ -209,6 +220,30 @@ class Setup:
         return shortfall(
             spec, meter, runtime + weights + activations, why, fixes, fp32=self.dtype == torch.float32
         )
+
+    def advice(self, peak: int, plan: Plan | None) -> dict[str, Any]:
+        """The peak by part, and what would lower it. With no plan, it is of a job that does not fit."""
+        spec, config, weights = self.spec, self.data.vocabulary.config, self.weights()
+        longest = self.data.longest(1)
+        alone, length = trace(spec, config, self.dtype, longest, spec.fast_path), len(longest[0].ids)
+        layers = (
+            plan.checkpointed_layers
+            if plan
+            else alone.layers * (spec.use_gradient_checkpointing is not False)
+        )
+        tokens = (
+            max([length, *(p["tokens"] for p in plan.probes if p["tokens"] <= plan.micro_batch_tokens)])
+            if plan
+            else length
+        )
+        parts = weights.parts(spec, self.dtype)
+        rest = max(0, peak - sum(parts.values()))
+        activations = min(rest, alone.peak(layers) * tokens // length)
+        return {
+            "estimated": False,
+            "memory_by_part": parts | {"activations": activations, "runtime": rest - activations},
+            "suggestions": suggestions(spec, self.dtype, weights, length, alone, activations, layers),
+        }
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -235,9 +270,40 @@ class Loaded:
     def measure_plan(self, memory_kills: int = 0) -> Plan:
         setup, order = self.setup, self.setup.order
         tokens = int(setup.data.lengths[setup.data.train].mean() * order.per_step * order.total_steps)
-        return Tuner(setup.spec, self.task, self.meter, setup.ranks, order.per_step, tokens).plan(
+        plan = Tuner(setup.spec, self.task, self.meter, setup.ranks, order.per_step, tokens).plan(
             memory_kills
         )
+        return replace(plan, compiled=self._repays_compiling(plan) and not memory_kills)
+
+    def _repays_compiling(self, plan: Plan) -> bool:
+        setup = self.setup
+        if setup.spec.compile != "auto" or not self.fast_path.used:
+            return setup.spec.compile is True
+        width = setup.data.vocabulary.config.get_text_config().hidden_size
+        on_cpu = setup.device.type == "cpu"
+        roomy = not on_cpu or plan.peak_memory_bytes + _COMPILER_BYTES < self.meter.budget * HEADROOM
+        return plan.expected_seconds > _COMPILE_FROM_SECONDS and width >= _COMPILE_FROM_WIDTH and roomy
+
+    def compiled(self, plan: Plan) -> Plan:
+        """The plan, with the kernels compiled if it asks for that and it can be done."""
+        if not plan.compiled:
+            return plan
+        task, started = self.task, time.monotonic()
+        piece = [task.shortened(example, _REHEARSED_TOKENS) for example in task.longest(2)]
+
+        def rehearse() -> None:
+            torch.autograd.grad(
+                task.losses(piece, 0).popitem()[1], list(task.parameters.values()), allow_unused=True
+            )
+
+        fault = compile_kernels(rehearse) if self.fast_path.used else "it needs the fast path"
+        self.meter.release()
+        if fault:
+            self.setup.notes.append(f"The kernels could not be compiled ({fault}), so they run uncompiled.")
+            log.warning("%s", self.setup.notes[-1])
+        else:
+            log.info("Compiled the kernels in %.0f s.", time.monotonic() - started)
+        return replace(plan, compiled=not fault)
 
     def conditions(self, memory_kills: int) -> list[Any]:
         """A stored plan holds for as long as these do."""
@@ -247,6 +313,7 @@ class Loaded:
             spec.memory_limit,
             spec.micro_batch_tokens,
             spec.use_gradient_checkpointing,
+            spec.compile,
         )
         ranks = self.setup.ranks
         devices = ranks.gather(device_name(self.setup.device))
@@ -262,6 +329,7 @@ class Loaded:
         return {
             "fits": True,
             **asdict(plan),
+            "gradient_checkpointing": plan.checkpointed_layers > 0,
             **self.setup.describe(),
             "parameters_per_rank": self.parameters_per_rank,
             "fast_path": asdict(self.fast_path),
@@ -277,13 +345,3 @@ def _check_trainable(spec: Spec, data: Prepared) -> None:
             "eval_fraction or eval_dataset_path.",
             "load_best_model_at_end",
         )
-
-
-def _order(spec: Spec, data: Prepared) -> Order:
-    count = len(spec.training_datasets())
-    parts = np.split(data.train, np.searchsorted(data.train, data.starts[1:count]))
-    if not spec.curriculum:
-        return Order(spec, parts)
-    return Order(
-        spec, parts, data.column("difficulty") if spec.curriculum.difficulty_column else data.lengths
-    )

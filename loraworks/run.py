@@ -22,6 +22,7 @@ from loraworks.engine.stepper import Stepper
 from loraworks.errors import ConflictError, DoesNotFitError, LoraworksError, writing_to
 from loraworks.export.adapter import export_adapter
 from loraworks.export.samples import sample_answers
+from loraworks.memory.estimate import estimate
 from loraworks.memory.exhaustion import unless_out_of_memory
 from loraworks.memory.kernel_thread import on_kernel_thread
 from loraworks.memory.shortfall import Shortfall
@@ -31,7 +32,7 @@ from loraworks.ranks.place import ranks_to_start
 from loraworks.ranks.supervisor import on_ranks
 from loraworks.readiness import Loaded, Setup
 from loraworks.sizes import format_size
-from loraworks.spec import Spec
+from loraworks.spec import Spec, device_size
 
 log = logging.getLogger(__name__)
 
@@ -53,28 +54,33 @@ def train(
     return run_training(Spec.parse(spec), Path(output), lambda progress: None, resume=resume)
 
 
-def plan(spec: Spec | Mapping[str, Any]) -> dict[str, Any]:
-    """Measure whether and how a job fits on this machine. `fits` and `peak_memory_bytes` are always there."""
-    spec = Spec.parse(spec)
+def plan(spec: Spec | Mapping[str, Any], *, device_memory: int | str | None = None) -> dict[str, Any]:
+    """Measure whether and how a job fits on this machine. `fits` and `peak_memory_bytes` are always there.
+
+    With `device_memory`, in bytes or as `"24GiB"`, estimate it for a device of that size, with no weights.
+    """
+    return run_planning(Spec.parse(spec), {}, None if device_memory is None else device_size(device_memory))
+
+
+def run_planning(spec: Spec, uploads: Uploads, device_memory: int | None) -> dict[str, Any]:
+    if device_memory:
+        return estimate(spec, uploads, device_memory)
     if ranks_to_start(spec):
-        return on_ranks(spec, {"kind": "plan"}, lambda progress: None)
+        return on_ranks(spec, {"kind": "plan", "uploads": dict(uploads)}, lambda progress: None)
 
     def measure() -> dict[str, Any]:
         with setup.loaded() as loaded:
-            return loaded.describe(loaded.measure_plan())
+            found = loaded.measure_plan()
+            return loaded.describe(found) | setup.advice(found.peak_memory_bytes, found)
 
     ranks = join(spec)
     with ranks.together():
-        setup = Setup(spec, {}, Tracker(lambda progress: None), ranks)
+        setup = Setup(spec, uploads, Tracker(lambda progress: None), ranks)
         try:
-            return setup.with_fallback(measure)
+            return setup.with_fallback(measure) | {"notes": setup.notes}
         except Shortfall as error:
-            return {
-                "fits": False,
-                "peak_memory_bytes": error.needed,
-                "reason": error.message,
-                **setup.describe(),
-            }
+            refusal = {"fits": False, "peak_memory_bytes": error.needed, "reason": error.message}
+            return refusal | setup.describe() | setup.advice(error.needed, None) | {"notes": setup.notes}
 
 
 def run_training(
@@ -132,7 +138,7 @@ def _run(
         tracker.update(phase="planning")
         conditions = loaded.conditions(memory_kills)
         stored = Plan(**start.state["plan"]) if start and start.state["conditions"] == conditions else None
-        plan = stored or loaded.measure_plan(memory_kills)
+        plan = loaded.compiled(stored or loaded.measure_plan(memory_kills))
         log.info(
             "Passes of up to %d tokens; %s at the peak. %s",
             plan.micro_batch_tokens,

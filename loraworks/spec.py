@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -366,7 +367,7 @@ class Spec(DataSpec):
     use_tf32: bool = True
     """Let fp32 matmuls use TF32 on CUDA devices that have it."""
     use_gradient_checkpointing: Annotated[Literal["auto"] | bool, _expect('"auto", true or false')] = "auto"
-    """Recompute activations in the backward pass. `auto` does so only if the job would not fit."""
+    """Recompute activations in the backward pass. `auto` does so in as few layers as make the job fit."""
     use_8bit_optimizer: bool = False
     """Keep AdamW's state in 8 bits, with bitsandbytes."""
     memory_limit: Size | None = None
@@ -375,6 +376,8 @@ class Spec(DataSpec):
     """Tokens that go through the model at once. A number pins it, unless that runs out of memory."""
     fast_path: bool = True
     """`false` trains with plain transformers and PEFT."""
+    compile: Annotated[Literal["auto"] | bool, _expect('"auto", true or false')] = "auto"
+    """Fuse the fast path's kernels with `torch.compile`. `auto` does if the job is long enough."""
 
     eval_steps: AutoCount = "auto"
     """Steps between evaluations. `auto` is up to five in a run."""
@@ -406,6 +409,8 @@ class Spec(DataSpec):
         for name, supported in (("method", "lora"), ("quantization", "none")):
             if getattr(self, name) != supported:
                 raise _FieldError(name, f"cannot be {getattr(self, name)} yet. Use {supported}.")
+        if self.compile is True and not self.fast_path:
+            raise _FieldError("compile", "applies to the fast path, but fast_path is false. Leave one out.")
         if self.load_best_model_at_end and self.eval_fraction == 0 and not self.eval_dataset():
             raise _FieldError("load_best_model_at_end", "needs held-out data, but eval_fraction is 0.")
         return self
@@ -424,10 +429,17 @@ _FREE_ON_RESUME = frozenset(
     {
         *("name", "dataset_path", "dataset_id", "eval_dataset_path", "eval_dataset_id", "sample_prompts"),
         *("device", "mixed_precision", "use_tf32", "use_gradient_checkpointing", "memory_limit"),
-        *("micro_batch_tokens", "fast_path", "eval_steps", "save_steps", "save_seconds"),
+        *("micro_batch_tokens", "fast_path", "compile", "eval_steps", "save_steps", "save_seconds"),
         *("save_total_limit", "load_best_model_at_end", "priority", "num_devices", "parallelism"),
     }
 )
+
+
+def device_size(size: object) -> int:
+    try:
+        return TypeAdapter(Size).validate_python(size)
+    except ValidationError as error:
+        raise spec_error([fault | {"loc": ("device_memory",)} for fault in error.errors()]) from None
 
 
 def spec_error(faults: list[Any]) -> SpecError:

@@ -14,7 +14,7 @@ from loraworks.channel import Parent
 from loraworks.engine.reporting import Stopped
 from loraworks.ranks.supervisor import RankDied
 from loraworks.spec import Spec
-from loraworks.work import perform
+from loraworks.work import import_everything, perform
 
 
 def _die(death: RankDied) -> NoReturn:
@@ -28,6 +28,11 @@ def _die(death: RankDied) -> NoReturn:
 
 def main() -> None:
     parent = Parent.on_standard_streams()
+    if parent.request["kind"] == "standby":
+        import_everything()
+        parent.request = parent.later_requests.get()
+        os.dup2(os.open(parent.request["log"], os.O_WRONLY | os.O_APPEND), 2)
+        os.dup2(2, 1)
     if parent.request["kind"] == "train":  # a run writes its own log, in the file that stderr leads to
         logging.getLogger("loraworks").addHandler(logging.NullHandler())
     try:

@@ -14,9 +14,19 @@ Request = dict[str, Any]
 
 def perform(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
     """Raises `Stopped` if the reporter asks for a pause or a cancel."""
-    if request["kind"] != "data_report" and ranks_to_start(spec):
+    if request["kind"] != "data_report" and not request.get("device_memory") and ranks_to_start(spec):
         return on_ranks(spec, request, reporter)
     return _KINDS[request["kind"]](spec, request, reporter)
+
+
+def import_everything() -> None:
+    """What a job would import before its first step."""
+    import loraworks.run  # noqa: F401
+    from loraworks.models.adapter import import_bitsandbytes
+    from loraworks.models.devices import use_expandable_segments
+
+    use_expandable_segments()
+    import_bitsandbytes()
 
 
 def _train(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
@@ -28,9 +38,9 @@ def _train(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
 
 
 def _plan(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
-    from loraworks.run import plan
+    from loraworks.run import run_planning
 
-    return plan(spec)
+    return run_planning(spec, request.get("uploads", {}), request.get("device_memory"))
 
 
 def _data_report(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:

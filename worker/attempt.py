@@ -1,5 +1,6 @@
 """One attempt at a job: fetch its files, run its trainer, store its output and record its end."""
 
+import json
 import logging
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from worker import drain
 from worker.devices import environment_for
 from worker.lease import Ending, Lease
 from worker.mirror import Mirror, restore
+from worker.spare import Spare
 from worker.watching import Outcome, Watch
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,10 @@ _UPLOAD_SECONDS_AFTER_CANCEL = 1
 
 
 class Attempt:
-    def __init__(self, store: Store, job: Job, devices: list[Device], draining: drain.Drain) -> None:
+    def __init__(
+        self, store: Store, job: Job, devices: list[Device], draining: drain.Drain, spare: Spare
+    ) -> None:
+        self._spare = spare
         self._store, self._job, self._devices, self._drain = store, job, devices, draining
         self._name = places.attempt_folder(job.id, job.attempt)
         self._mirror: Mirror | None = None
@@ -77,17 +82,21 @@ class Attempt:
             spec = spec.model_copy(update={"device": "cpu"})
         if (uploads := self._patiently(partial(self._fetch, spec, scratch, folder))) is None:
             return Outcome("stopped")
-        request: dict[str, Any] = {"kind": "train", "spec": spec.model_dump(mode="json"), "uploads": uploads}
-        request |= {"output": str(folder), "memory_kills": job.memory_kills}
+        request: dict[str, Any] = {"kind": job.kind, "spec": spec.model_dump(mode="json"), "uploads": uploads}
+        request |= {
+            "output": str(folder),
+            "memory_kills": job.memory_kills,
+            "device_memory": job.device_memory,
+        }
         # A job that is started again may have other data. One that is under way must not lose its steps.
         request["may_start_over"] = not job.folder or not job.folder.startswith(f"{job.id}-")
-        environment = environment_for(self._devices)
-        if settings.device_memory:
-            environment["LORAWORKS_DEVICE_MEMORY"] = str(settings.device_memory)
+        environment = environment_for(self._devices, settings.device_memory)
         with writing_to(folder), (folder / outputs.LOG).open("a+b", buffering=0) as file:
             place = places.of_project(job.project_id, self._name)
             self._mirror = Mirror(self._store.storage, folder, place, self._lease.about)
-            with Trainer(request, settings.home, file, environment) as trainer:
+            if spare := self._spare.take(environment):
+                spare.send(json.dumps(request | {"log": file.name}))
+            with spare or Trainer(request, settings.home, file, environment) as trainer:
                 return self._watch.run(trainer, file)
 
     def _fetch(self, spec: Spec, scratch: Path, folder: Path) -> dict[str, tuple[str, str]]:
@@ -153,7 +162,8 @@ class Attempt:
     def _ending(self, outcome: Outcome, stored: bool) -> Ending:
         attempt = self._lease.attempt
         if outcome.kind == "result" and stored:
-            return partial(jobs.complete, attempt=attempt)
+            result = outcome.event["result"] if self._job.kind == "plan" else None
+            return partial(jobs.complete, attempt=attempt, result=result)
         if outcome.kind == "crash":
             return self._crash(outcome.cause, outcome.for_memory)
         if outcome.kind == "result" and not self._order():

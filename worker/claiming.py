@@ -14,7 +14,8 @@ from app.store.upkeep import Store, Sweeper, repeat
 from loraworks.errors import StorageError
 from worker import drain
 from worker.attempt import Attempt
-from worker.devices import find_devices
+from worker.devices import environment_for, find_devices
+from worker.spare import Spare
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,8 @@ class Worker:
         self._store, self._drain = store, draining
         self.id = f"{socket.gethostname()[:40]}-{secrets.token_hex(4)}"
         self._devices = find_devices(self.id, store.settings.device_memory)
+        self._desk = workers.Device(f"{workers.NO_DEVICE}-{self.id}", workers.NO_DEVICE, "", 0, 0)
+        self._spare = Spare(store.settings.home)
         self._busy: frozenset[str] = frozenset()
         self._claiming, self._registering = threading.Lock(), threading.Lock()
         self._wake, self._gone = threading.Event(), False
@@ -52,9 +55,9 @@ class Worker:
         """Start the next job, on a thread of its own. False if there is none for this worker now."""
         database = self._store.database
         with self._claiming:
-            if self._drain.past() or len(self._busy) == len(self._devices):
+            if self._drain.past() or len(self._busy) > len(self._devices):
                 return False
-            offer = Offer(self.id, self._devices, self._busy)
+            offer = Offer(self.id, [*self._devices, self._desk], self._busy)
             with database.read() as session:  # an idle worker takes no lock
                 if not offer.next_job(session, offer.free(session), locked=False):
                     return False
@@ -72,12 +75,21 @@ class Worker:
     def _poll(self, seconds: float) -> bool:
         self._wake.clear()
         if not self.claim_and_run():
+            self._keep_a_spare()
             self._wake.wait(seconds)
         return True
 
+    def _keep_a_spare(self) -> None:
+        """For the device that the next job would get."""
+        settings = self._store.settings
+        free = [d for d in self._devices if d.kind == self._devices[0].kind and d.uuid not in self._busy]
+        if free and settings.spare_trainer and not self._drain.past():
+            largest = max(free, key=lambda device: device.memory_bytes)
+            self._spare.prepare(environment_for([largest], settings.device_memory))
+
     def _run(self, job: Job, devices: list[workers.Device]) -> None:
         try:
-            Attempt(self._store, job, devices, self._drain).run()
+            Attempt(self._store, job, devices, self._drain, self._spare).run()
         finally:
             self._store.bell.ring()  # the job may be back in the queue
             with self._claiming:
@@ -94,6 +106,7 @@ class Worker:
             (settings.home / "worker.alive").touch()  # for a container's health check
 
     def _leave(self) -> None:
+        self._spare.dismiss()
         with suppress(StorageError):
             self._register()
         while self._claiming.locked() or self._busy:

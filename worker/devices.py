@@ -11,20 +11,24 @@ import psutil
 import pynvml
 
 from app.store.workers import Device
+from loraworks.memory.host import total_memory
 
 
 def find_devices(worker_id: str, most_bytes: int | None) -> list[Device]:
     """Accelerators first. The CPU is the worker's own, so each worker on a machine may run a job on it."""
-    total, used = psutil.virtual_memory().total, psutil.virtual_memory().used
+    total, used = total_memory(), psutil.virtual_memory().used
     cpu = Device(f"CPU-{worker_id}", "cpu", platform.machine(), total, used, psutil.cpu_percent() / 100)
     apple = platform.system() == "Darwin" and platform.machine() == "arm64"
     accelerators = [Device(f"MPS-{worker_id}", "mps", "Apple GPU", total, used)] if apple else _visible_gpus()
     return [replace(d, memory_bytes=min(d.memory_bytes, most_bytes or 2**62)) for d in (*accelerators, cpu)]
 
 
-def environment_for(devices: list[Device]) -> dict[str, str]:
+def environment_for(devices: list[Device], most_bytes: int | None = None) -> dict[str, str]:
     """What confines a trainer to them."""
-    return {"CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in devices if device.kind == "cuda")}
+    cap = {"LORAWORKS_DEVICE_MEMORY": str(most_bytes)} if most_bytes else {}
+    return cap | {
+        "CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in devices if device.kind == "cuda")
+    }
 
 
 def _visible_gpus() -> list[Device]:

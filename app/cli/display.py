@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
@@ -78,27 +79,47 @@ def progress_bar() -> Iterator[Callable[[Mapping[str, Any]], None]]:
         yield update
 
 
-def plan_facts(plan: Mapping[str, Any]) -> dict[str, object]:
+def _plan_facts(plan: Mapping[str, Any]) -> dict[str, object]:
     trainable, total = plan["trainable_parameters"], plan["total_parameters"]
+    several = f" x {plan['num_devices']}, {plan['parallelism'].upper()}" if plan["num_devices"] > 1 else ""
     facts: dict[str, object] = {
-        "Device": f"{plan['device']}, {plan['mixed_precision'].replace('no', 'fp32')}",
+        "Device": f"{plan['device']}{several}, {plan['mixed_precision'].replace('no', 'fp32')}",
         "Parameters": f"{trainable:,} trainable of {total:,} ({trainable / total:.2%})",
-        "Steps": f"{plan['total_steps']} of {plan['examples_per_step']} examples",
+        "Steps": f"{plan['total_steps'] or 'Each'} of {plan['examples_per_step']} examples",
         "Peak memory": (
             f"{format_size(plan['peak_memory_bytes'])} of {format_size(plan['memory_budget_bytes'])}"
         ),
     }
-    if not plan["fits"]:
-        return facts | {"Why": plan["reason"]}
-    checkpointing = "with" if plan["gradient_checkpointing"] else "no"
-    split = (
-        f"up to {plan['micro_batch_tokens']} tokens a pass, {checkpointing} gradient checkpointing. "
-        f"{plan['reason']}"
-    )
-    return facts | {
-        "Split": split,
-        "Fast path": f"{'on' if plan['fast_path']['used'] else 'off'}. {plan['fast_path']['reason']}",
-    }
+    if "memory_by_part" in plan:
+        facts["Of that"] = ", ".join(
+            f"{part} {format_size(size)}" for part, size in plan["memory_by_part"].items()
+        )
+    if plan["fits"]:
+        tokens, layers = plan["micro_batch_tokens"], plan["checkpointed_layers"]
+        facts["Split"] = f"up to {tokens} tokens a pass, {layers} layers checkpointed"
+    facts["Why"] = plan["reason"]
+    if fast := plan.get("fast_path"):
+        facts["Fast path"] = (
+            f"{'on' if fast['used'] else 'off'}{', compiled' * plan['compiled']}. {fast['reason']}"
+        )
+    return facts
+
+
+def show_plan(plan: Mapping[str, Any]) -> None:
+    answer = ("yes" if plan["fits"] else "no") + (", by an estimate" if plan["estimated"] else "")
+    facts = {"Fits": answer} | _plan_facts(plan)
+    if plan["fits"] and (seconds := plan["expected_seconds"]):
+        facts["Time"] = f"about {timedelta(seconds=round(seconds))} for the steps"
+    if plan["estimated"]:  # otherwise the log has had them
+        facts["Notes"] = " ".join(plan["notes"])
+    show_facts(facts)
+    table = Table("To use less", "Saves", "Cost", box=None)
+    for each in plan["suggestions"]:
+        table.add_row(
+            f"{each['setting']}={each['value']}".lower(), format_size(each["saves_bytes"]), each["cost"]
+        )
+    if plan["suggestions"]:
+        out.print("", table)
 
 
 def show_report(report: Mapping[str, Any], where: object) -> None:
@@ -109,7 +130,7 @@ def show_report(report: Mapping[str, Any], where: object) -> None:
                 plain(sample["prompt"], "bold"), plain(sample["before"]), plain(sample["after"], "green")
             )
         out.print(table)
-    facts = plan_facts(report["plan"] | {"peak_memory_bytes": report["peak_memory_bytes"]})
+    facts = _plan_facts(report["plan"] | {"peak_memory_bytes": report["peak_memory_bytes"]})
     facts["Time"] = f"{report['run_seconds']:.0f} s, at {report['tokens_per_second']:,.0f} tokens a second"
     for label, key in (("Held-out loss", "eval_loss"), ("Perplexity", "perplexity")):
         if None not in (before := report[f"{key}_before"], after := report[f"{key}_after"]):

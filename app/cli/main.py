@@ -13,7 +13,7 @@ import typer
 from app.cli import keys
 from loraworks.config_file import read_config, with_overrides
 from loraworks.errors import InputError, LoraworksError
-from loraworks.spec import Spec
+from loraworks.spec import Spec, device_size
 
 cli = typer.Typer(
     help="Fine-tune a model: a dataset and a base model in, a verified LoRA adapter out.",
@@ -88,12 +88,19 @@ def train(
 
 
 @cli.command()
-def plan(config: Config, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Measure whether and how a job fits on this machine."""
+def plan(
+    config: Config,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    device_memory: Annotated[
+        str | None, typer.Option(help="Estimate for a device of this size, such as 24GiB, with no weights.")
+    ] = None,
+) -> None:
+    """Measure whether and how a job fits on this machine, or estimate it for another."""
     spec = _spec(config, overrides)
     from app.cli.training import plan_here
 
-    plan_here(spec, as_json)
+    plan_here(spec, None if device_memory is None else device_size(device_memory), as_json)
 
 
 @cli.command()

@@ -16,6 +16,7 @@ from app.api import create_app
 from app.guards import is_loopback
 from app.keys import logic as keys
 from app.operations.webhooks import Webhooks, forget_old_events
+from app.plans.logic import forget_old_plans
 from app.settings import load_settings
 from app.store import chores
 from app.store.database import Database
@@ -43,6 +44,7 @@ def _start_upkeep(store: Store) -> None:
     Sweeper(store).start()
     repeat(lambda: chores.do_next(store.database, store.storage), 1)
     repeat(lambda: forget_old_events(store), 600)
+    repeat(lambda: forget_old_plans(store), 600)
     if store.settings.webhook_urls:
         repeat(Webhooks(store).send_due, 0.5)
 

@@ -52,12 +52,12 @@ def train_here(spec: Spec, output: Path, resume: bool) -> None:
         display.show_report(report, output / outputs.ADAPTER)
 
 
-def plan_here(spec: Spec, as_json: bool) -> None:
+def plan_here(spec: Spec, device_memory: int | None, as_json: bool) -> None:
     first = _speak_if_first()
-    result = perform(spec, {"kind": "plan"}, lambda progress: None)
+    result = perform(spec, {"kind": "plan", "device_memory": device_memory}, lambda progress: None)
     if not first:
         return
     if as_json:
         print(outputs.to_json(result, indent=2))
     else:
-        display.show_facts({"Fits": "yes" if result["fits"] else "no"} | display.plan_facts(result))
+        display.show_plan(result)

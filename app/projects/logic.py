@@ -40,7 +40,7 @@ def find(context: Context, session: Session, project_id: str, *, locked: bool = 
     if locked:  # in two steps, since the project may get a new job while we wait for it
         job_id = session.scalar(select(Project.job_id).where(*which).with_for_update())
         session.execute(select(Job.id).where(Job.id == job_id).with_for_update())
-    if project := session.scalar(select(Project).where(*which)):
+    if (project := session.scalar(select(Project).where(*which))) and project.job.kind == "train":
         return project
     raise not_found(project_id)
 

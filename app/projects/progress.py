@@ -16,7 +16,7 @@ _NEEDS = Job.device, Job.num_devices, Job.needed_bytes
 _POLL = (
     select(Project.owner, *(getattr(Job, name) for name in _FIELDS), *_NEEDS)
     .join(Job, Job.id == Project.job_id)
-    .where(Project.id == bindparam("id"))
+    .where(Project.id == bindparam("id"), Job.kind == "train")
 )
 
 

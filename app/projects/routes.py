@@ -32,7 +32,7 @@ def list_projects(
     context: Service, status: jobs.State | None = None, after: After = None, limit: Limit = 100
 ) -> Any:
     """The newest first."""
-    query = select(Project).join(Project.job).options(contains_eager(Project.job))
+    query = select(Project).join(Project.job).options(contains_eager(Project.job)).where(Job.kind == "train")
     query = query.where(Job.state == status) if status else query
     with context.database.read() as session:
         found, more = paging.page(session, Project, query, context.caller.sees(Project), after, limit)

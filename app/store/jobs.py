@@ -43,7 +43,7 @@ def _update(session: Session, *conditions: ColumnElement[bool], **values: Any) -
     changed = session.scalars(
         statement.execution_options(populate_existing=True, synchronize_session=False)
     ).all()
-    for job in changed if "state" in values else ():
+    for job in (job for job in changed if "state" in values and job.kind == "train"):
         event = Event(id=f"evt-{secrets.token_hex(12)}", project_id=job.project_id, status=job.state)
         event.attempt, event.error_message = job.attempt, job.error_message
         event.created_at = event.due_at = now()
@@ -93,6 +93,13 @@ def start(session: Session, project: Project, copies: dict[str, str] | None = No
         resume(session, project)
 
 
+def start_plan(session: Session, project: Project, copies: dict[str, str], device_memory: int | None) -> None:
+    """Ahead of every priority."""
+    job = create(session, project, kind="plan", copies=copies, device_memory=device_memory)
+    needs = {"device": workers.NO_DEVICE, "num_devices": 1} if device_memory else {}
+    _move(session, job, ("created",), **_queued(project) | needs | {"nice": -(10**6)})
+
+
 def pause(session: Session, project: Project) -> None:
     job = project.job
     _refuse("paused", job, "created", *ENDED)
@@ -130,7 +137,7 @@ def _refuse(action: str, job: Job, *states: str) -> None:
 
 def claim(session: Session, offer: Offer, lease_seconds: float) -> tuple[Job, list[workers.Device]] | None:
     """If the next job needs more devices than are free, it reserves them, and nothing is claimed."""
-    for uuid in sorted(device.uuid for device in offer.devices if device.kind != "cpu"):
+    for uuid in sorted(device.uuid for device in offer.devices if device.kind == "cuda"):
         lock(session, uuid)
     free = offer.free(session)
     if not (job := offer.next_job(session, free, locked=True)):
@@ -167,8 +174,8 @@ def instruction(session: Session, attempt: Attempt) -> str | None:
     return row[0] if row else "lost"
 
 
-def complete(session: Session, attempt: Attempt) -> None:
-    _leave(session, attempt.holds, "completed")
+def complete(session: Session, attempt: Attempt, result: dict[str, Any] | None = None) -> None:
+    _leave(session, attempt.holds, "completed", result=result)
 
 
 def fail(session: Session, attempt: Attempt, error: LoraworksError) -> None:

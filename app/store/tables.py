@@ -111,6 +111,8 @@ class Job(Base):
     state: Mapped[str] = mapped_column(default="created")
     spec: Mapped[dict[str, Any] | None]  # the project's, as it was when the job was queued
     copies: Mapped[dict[str, Any]] = mapped_column(default=dict)  # a dataset's path, to its place in storage
+    device_memory: Mapped[int | None] = mapped_column(BigInteger)  # that a plan is to be estimated for
+    result: Mapped[dict[str, Any] | None]  # of a plan
     stop_request: Mapped[str | None]  # "pause" or "cancel", while running
 
     nice: Mapped[int] = mapped_column(default=0)  # minus its priority, so that one index orders the queue

@@ -13,6 +13,7 @@ from app.store.database import now
 from app.store.tables import Worker
 from loraworks.sizes import format_size
 
+NO_DEVICE = "none"  # what an estimate asks for. Each worker makes one at a time, beside its other jobs.
 _VERSION = version("loraworks")
 
 
@@ -71,7 +72,7 @@ class Capacity:
         sizes = [
             size if device in ("auto", kind) else 0  # every worker has a CPU, of a size not told here
             for kind, most, size in self.shapes
-            if device == "cpu" or (device in ("auto", kind) and (count <= most or kind == "cpu"))
+            if device in ("cpu", NO_DEVICE) or (device in ("auto", kind) and (count <= most or kind == "cpu"))
         ]
         return max(sizes, default=None)
 

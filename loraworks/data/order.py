@@ -2,11 +2,15 @@
 
 import math
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from loraworks.errors import SpecError
 from loraworks.spec import Spec
+
+if TYPE_CHECKING:
+    from loraworks.data.prepare import Prepared
 
 _CURRICULUM_EXAMPLES = 10**8
 
@@ -47,6 +51,16 @@ class Order:
         self.total_steps = spec.max_steps or math.ceil(round(spec.num_epochs * self.steps_per_epoch, 6))
         self._epoch = lru_cache(1)(self._make_epoch)
         self._staged = None if difficulty is None else self._in_stages(difficulty)
+
+    @classmethod
+    def of(cls, spec: Spec, data: "Prepared") -> "Order":
+        count = len(spec.training_datasets())
+        parts = np.split(data.train, np.searchsorted(data.train, data.starts[1:count]))
+        if not spec.curriculum:
+            return cls(spec, parts)
+        return cls(
+            spec, parts, data.column("difficulty") if spec.curriculum.difficulty_column else data.lengths
+        )
 
     def examples(self, step: int) -> np.ndarray:
         """Steps count from 1. An epoch's last step takes what is left."""

@@ -74,6 +74,13 @@ class Prepared:
         ids, trained = self.parts[part].tokens[number - self.starts[part]]
         return Example(int(number), ids, np.where(trained, ids, IGNORED))
 
+    def longest(self, count: int) -> list[Example]:
+        """Of the training examples, the longest first."""
+        return [
+            self.example(n)
+            for n in self.train[np.argsort(self.lengths[self.train], kind="stable")[::-1][:count]]
+        ]
+
     @property
     def fingerprint(self) -> str:
         """What a checkpoint knows the data by."""

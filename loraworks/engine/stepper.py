@@ -34,14 +34,15 @@ class StepResult:
 
 
 def split(task: Task, examples: Sequence[Any], tokens: float) -> list[list[Any]]:
-    """First fit, longest first. An example is never cut, so one above `tokens` goes alone."""
+    """Longest first, each where it adds least, as beside its prefix. One above `tokens` goes alone, uncut."""
     tokens = min(tokens, task.most_tokens)
     if task.cost(examples) <= tokens:
         return [list(examples)]
     pieces: list[list[Any]] = []
     for example in sorted(examples, key=task.length, reverse=True):
-        if piece := next((p for p in pieces[-_OPEN_PIECES:] if task.cost([*p, example]) <= tokens), None):
-            piece.append(example)
+        fitting = [(cost, p) for p in pieces[-_OPEN_PIECES:] if (cost := task.cost([*p, example])) <= tokens]
+        if fitting:
+            min(fitting, key=lambda each: each[0] - task.cost(each[1]))[1].append(example)
         else:
             pieces.append([example])
     return pieces
@@ -56,7 +57,7 @@ class Stepper:
         self.plan = plan
         self.recoveries = 0
         self._piece: list[Any] = []
-        task.set_checkpointing(plan.gradient_checkpointing)
+        task.set_checkpointing(plan.checkpointed_layers)
 
     def step(self, numbers: Sequence[int], step: int, rate: float, between: Callable[[], None]) -> StepResult:
         """`between` is called before each pass, and may raise to give the step up unapplied."""
@@ -136,14 +137,15 @@ class Stepper:
             self.plan = replace(
                 plan, micro_batch_tokens=tokens // 2, reason=f"{ran_out} passes are now {tokens // 2}."
             )
-        elif self._spec.use_gradient_checkpointing == "auto" and not plan.gradient_checkpointing:
+        elif self._spec.use_gradient_checkpointing == "auto" and plan.checkpointed_layers < task.layers:
+            layers = min(task.layers, plan.checkpointed_layers + math.ceil(task.layers / 4))
             self.plan = replace(
-                plan, gradient_checkpointing=True, reason=f"{ran_out} gradient checkpointing is now on."
+                plan, checkpointed_layers=layers, reason=f"{ran_out} {layers} layers are now checkpointed."
             )
-            task.set_checkpointing(True)
+            task.set_checkpointing(layers)
         elif self._meter.economise():
             self.plan = replace(plan, reason=f"{ran_out} freed memory now goes back to the system at once.")
         else:
-            needed = self._meter.used() + task.rough_bytes(tokens, plan.gradient_checkpointing)
+            needed = self._meter.used() + task.activations(self._piece, traced=False).peak(task.layers)
             why, fixes = f"for one example of {tokens} tokens", ["lower max_seq_length"]
             raise shortfall(self._spec, self._meter, needed, why, fixes, fp32=task.dtype == torch.float32)

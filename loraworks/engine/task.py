@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
+from loraworks.memory.tracing import Activations
+
 
 class Task(Protocol):
     """An example is whatever `examples` returns; the engine only passes it back.
@@ -16,6 +18,7 @@ class Task(Protocol):
     parameters: dict[str, torch.nn.Parameter]  # those that are trained
     weights: dict[str, float]  # of each term
     dtype: torch.dtype
+    layers: int  # that can be checkpointed
     most_tokens: float  # the largest pass that leaves each example's loss unchanged
 
     def examples(self, numbers: Sequence[int]) -> list[Any]: ...
@@ -30,12 +33,12 @@ class Task(Protocol):
     def cost(self, examples: Sequence[Any]) -> int:
         """The tokens that go through the model in one pass over these, padding included."""
 
-    def rough_bytes(self, tokens: int, checkpointing: bool) -> int:
-        """A guess at a pass's memory, for when not even a short one can be measured."""
+    def activations(self, examples: Sequence[Any], *, traced: bool) -> Activations:
+        """What a pass would take. Tracing takes a second; without it, the answer is on the generous side."""
 
     def counts(self, examples: Sequence[Any]) -> dict[str, int]: ...
 
     def losses(self, examples: Sequence[Any], step: int | None) -> dict[str, torch.Tensor]:
         """Each term's sum. `step` seeds whatever is random, and is None in evaluation."""
 
-    def set_checkpointing(self, on: bool) -> None: ...
+    def set_checkpointing(self, layers: int) -> None: ...

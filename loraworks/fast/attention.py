@@ -9,10 +9,11 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch.nn.attention import varlen
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from loraworks.fast.packing import Segment
+from loraworks.fast.packing import Bounds, Segment
 
 NAME = "loraworks_packed"
 _QUERY_BLOCK = 128
@@ -51,6 +52,7 @@ def _attend(
     scaling: float | None = None,
     softcap: float | None = None,
     segments: Sequence[Segment] | None = None,
+    bounds: Bounds | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:  # [1, tokens, heads, width]
     if segments is None or not isinstance(attention_mask, Window):
@@ -61,20 +63,41 @@ def _attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     longest = max(segment.shared + segment.end - segment.start for segment in segments)
     window = attention_mask.size if attention_mask.size and attention_mask.size < longest else None
+    if bounds and not softcap:
+        return _in_one_kernel(query, key, value, bounds, scale, window), None
     # The CPU flash kernel's half-precision backward takes over twice as long as plain matmuls.
-    if softcap or window or (query.is_cpu and query.dtype != torch.float32):
+    if softcap or window or (query.device.type in ("cpu", "meta") and query.dtype != torch.float32):
         return _BlockedAttention.apply(query[0], key[0], value[0], _Rule(segments, scale, window, softcap))[
             None
         ], None
     attended = []
     for segment, q in zip(segments, query.split([s.end - s.start for s in segments], dim=2), strict=True):
         k, v = key[:, :, segment.rows], value[:, :, segment.rows]
-        causal = causal_lower_right(q.shape[2], k.shape[2])
+        mask = causal_lower_right(q.shape[2], k.shape[2]) if segment.shared and not q.is_meta else None
         out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
         )
         attended.append(out.transpose(1, 2))
     return torch.cat(attended, dim=1), None
+
+
+def has_one_kernel(model: Any) -> bool:
+    """Whether PyTorch's variable-length flash attention runs on this model's device and type."""
+    half = model.dtype in (torch.bfloat16, torch.float16)
+    return half and model.device.type == "cuda" and torch.cuda.get_device_capability(model.device)[0] >= 8
+
+
+def _in_one_kernel(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, at: Bounds, scale: float, window: int | None
+) -> torch.Tensor:
+    """Flash attention lines a segment's last query up with its last key, which suits a shared prefix."""
+    q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))  # [tokens, heads, width]
+    if at.key_rows is not None:
+        k, v = k.index_select(0, at.key_rows), v.index_select(0, at.key_rows)
+    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
+    options["enable_gqa"] = q.shape[1] != k.shape[1]
+    out: Any = varlen.varlen_attn(q, k, v, at.queries, at.keys, at.most_queries, at.most_keys, **options)
+    return out[None]
 
 
 @dataclass(frozen=True)

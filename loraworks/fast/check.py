@@ -1,9 +1,9 @@
 """Before step one, the fast path is compared with the plain one. That makes an unknown model safe."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from loraworks.fast.attention import Unsupported
 from loraworks.fast.path import FastPath, PlainPath
 from loraworks.memory.exhaustion import is_out_of_memory
 from loraworks.models.dropout import CurrentPass
+
+T = TypeVar("T")
 
 # The relative differences that rounding explains, in the loss and in the whole gradient.
 _TOLERANCES = {"exact": (1e-4, 1e-3), "tf32": (5e-3, 5e-2), "half": (2e-2, 0.2)}
@@ -32,18 +34,28 @@ def choose_path(
     plain: PlainPath, current: CurrentPass, examples: Sequence[Example], dtype: torch.dtype
 ) -> tuple[PlainPath | FastPath, Choice]:
     """The path to train on, activated, and why."""
-    try:
-        fast = FastPath(plain.model, current)
-        choice = _compare(plain, fast, _small_batch(examples), dtype)
-    except Unsupported as error:
-        choice = Choice(False, f"The fast path does not suit this model: {error}.")
-    except Exception as error:
-        if is_out_of_memory(error) or isinstance(error, LoraworksError):
-            raise
-        choice = Choice(False, f"The fast path fails on this model: {first_line(error)}.")
+    fast = _tried(lambda: FastPath(plain.model, current))
+    if isinstance(fast, Choice):
+        plain.activate()
+        return plain, fast
+    choice = _tried(lambda: _compare(plain, fast, _small_batch(examples), dtype))
+    if not choice.used and fast.one_kernel:  # it takes only some widths of head
+        fast.one_kernel = False
+        choice = _tried(lambda: _compare(plain, fast, _small_batch(examples), dtype))
     path = fast if choice.used else plain
     path.activate()
     return path, choice
+
+
+def _tried(work: Callable[[], T]) -> T | Choice:
+    try:
+        return work()
+    except Unsupported as error:
+        return Choice(False, f"The fast path does not suit this model: {error}.")
+    except Exception as error:
+        if is_out_of_memory(error) or isinstance(error, LoraworksError):
+            raise
+        return Choice(False, f"The fast path fails on this model: {first_line(error)}.")
 
 
 def _small_batch(examples: Sequence[Example]) -> list[Example]:

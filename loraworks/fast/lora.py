@@ -1,70 +1,209 @@
-"""A frozen linear layer and its LoRA adapter as one autograd function.
+"""Frozen linear layers and their LoRA adapters as one autograd function.
 
 PEFT casts each input to fp32 and keeps the copy, then scales and adds in passes of their own. This
-keeps only the input that the layer had anyway, and adds inside the matmul.
+keeps only the input that the layer had anyway, and adds inside the matmul. Layers that share an
+input, as query, key and value do, share their matmuls too.
 """
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from transformers.pytorch_utils import Conv1D
 
+from loraworks.memory.allocator import drop_pages
 from loraworks.models.adapter import ADAPTER_NAME
 
-
-def set_fused(model: torch.nn.Module, on: bool) -> None:
-    for layer in model.modules():
-        if (
-            type(layer) is lora.Linear
-            and type(layer.base_layer) in (torch.nn.Linear, Conv1D)
-            and not layer.lora_variant
-        ):
-            vars(layer).pop("forward", None)
-            if on:
-                layer.forward = partial(_forward, layer)
+QKV, GATE_AND_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
-def _forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    base, rows = layer.base_layer, x.reshape(-1, x.shape[-1])
-    weight = base.weight.T if isinstance(base, Conv1D) else base.weight
-    dropped = layer.lora_dropout[ADAPTER_NAME](rows)
-    a, b = layer.lora_A[ADAPTER_NAME].weight, layer.lora_B[ADAPTER_NAME].weight
-    scale = layer.scaling[ADAPTER_NAME]
-    out = _LoraLinear.apply(rows, None if dropped is rows else dropped, weight, base.bias, a, b, scale)
-    return out.view(*x.shape[:-1], -1)
+def is_adapted(layer: Any) -> bool:
+    plain = type(layer) is lora.Linear and not layer.lora_variant
+    return plain and type(layer.base_layer) in (torch.nn.Linear, Conv1D)
 
 
-class _LoraLinear(torch.autograd.Function):
+def _base(layer: Any) -> Any:
+    return layer.base_layer if is_adapted(layer) else layer
+
+
+def is_linear(layer: Any) -> bool:
+    """With a weight that is whole on this device."""
+    return type(base := _base(layer)) is torch.nn.Linear and type(base.weight) is torch.nn.Parameter
+
+
+def siblings(owner: torch.nn.Module, names: Sequence[str]) -> list[Any]:
+    """These linear layers of `owner`, if it has them all and they take inputs of one width."""
+    layers = [getattr(owner, name, None) for name in names]
+    if all(map(is_linear, layers)):
+        kinds = {(b.in_features, b.weight.dtype, b.bias is None) for b in map(_base, layers)}
+        return layers if len(kinds) == 1 else []
+    return []
+
+
+def join_weights(model: torch.nn.Module) -> None:
+    """Lay siblings' weights end to end. Each layer keeps a view of its part, so nothing is held twice."""
+    uses = Counter(
+        p.data_ptr()
+        for _, p in model.named_parameters(remove_duplicate=False)
+        if type(p) is torch.nn.Parameter and not p.is_meta
+    )
+    for owner in model.modules():
+        for names in (QKV, GATE_AND_UP):
+            weights = [_base(layer).weight for layer in siblings(owner, names)]
+            if weights and all(w.is_meta or uses[w.data_ptr()] == 1 for w in weights):
+                vars(owner)[f"_joined_{names[0]}"] = joined = torch.cat([w.data for w in weights])
+                for weight, part in zip(weights, joined.split([len(w) for w in weights]), strict=True):
+                    drop_pages(weight.data)
+                    weight.data = part
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One or more layers' frozen part, and where their adapters go. Without gradients of its own."""
+
+    weight: torch.Tensor  # [out, in]
+    bias: torch.Tensor | None
+    adapted: list[tuple[Any, slice, slice]]  # a layer, its part of the output, and its part of the rank
+    widths: list[int]
+
+    @classmethod
+    def of(cls, layers: Sequence[Any], weight: torch.Tensor | None = None) -> "Projection":
+        bases = [_base(layer) for layer in layers]
+        own = [base.weight.T if isinstance(base, Conv1D) else base.weight for base in bases]
+        bias = (
+            bases[0].bias if len(bases) == 1 or bases[0].bias is None else torch.cat([b.bias for b in bases])
+        )
+        widths = [len(part) for part in own]
+        ranks = [layer.r[ADAPTER_NAME] if is_adapted(layer) else 0 for layer in layers]
+        adapted = [
+            place for place in zip(layers, _spans(widths), _spans(ranks), strict=True) if is_adapted(place[0])
+        ]
+        return cls(own[0] if weight is None else weight, bias, adapted, widths)
+
+    @classmethod
+    def joined(cls, owner: torch.nn.Module, names: Sequence[str]) -> "Projection | None":
+        weight = vars(owner).get(f"_joined_{names[0]}")
+        return None if weight is None else cls.of(siblings(owner, names), weight)
+
+    def trained(self) -> list[torch.Tensor]:
+        """Each adapter's A and B, in fp32."""
+        return [m[ADAPTER_NAME].weight for layer, *_ in self.adapted for m in (layer.lora_A, layer.lora_B)]
+
+    def forward(self, x: torch.Tensor, source: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The output, and the adapters' [tokens, rank]. `source` is their input, after any dropout."""
+        out = torch.nn.functional.linear(x, self.weight, self.bias)
+        if not self.adapted:
+            return out, None
+        a, b = self._matrices()
+        low = source @ a.T
+        return out.addmm_(low, b.T, alpha=self._scale()), low
+
+    def backward(self, grad: torch.Tensor, to_input: bool, apart: bool = False) -> tuple[Any, Any, Any]:
+        """The gradients of the input, of the adapters' input if that is `apart`, and of `low`."""
+        grad_x = grad @ self.weight if to_input else None
+        if not self.adapted:
+            return grad_x, None, None
+        a, b = self._matrices()
+        grad_low = (grad @ b).mul_(self._scale())
+        if grad_x is None or apart:
+            return grad_x, grad_low @ a if to_input else None, grad_low
+        return grad_x.addmm_(grad_low, a), None, grad_low
+
+    def gradients(self, grad: torch.Tensor, grad_low: Any, source: Any, low: Any) -> list[torch.Tensor]:
+        """Of `trained()`."""
+        if not self.adapted:
+            return []
+        grad_a, grad_b = (grad_low.T @ source).float(), (low.T @ grad).T
+        return [
+            part
+            for _, rows, rank in self.adapted
+            for part in (
+                grad_a[rank],
+                grad_b[rows, rank]
+                .to(torch.float32, memory_format=torch.contiguous_format)
+                .mul(self._scale()),
+            )
+        ]
+
+    def _scale(self) -> float:
+        return self.adapted[0][0].scaling[ADAPTER_NAME]
+
+    def _matrices(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The As one above the other, and the Bs along a diagonal, in the base's type."""
+        trained, dtype = self.trained(), self.weight.dtype
+        if len(self.widths) == 1:
+            return trained[0].to(dtype), trained[1].to(dtype)
+        b = self.weight.new_zeros(len(self.weight), self.adapted[-1][2].stop)
+        for (_, rows, rank), own in zip(self.adapted, trained[1::2], strict=True):
+            b[rows, rank] = own
+        return torch.cat(trained[::2]).to(dtype), b
+
+
+def _spans(sizes: list[int]) -> Iterator[slice]:
+    return (slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True))
+
+
+class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        x: torch.Tensor,  # [tokens, in]
-        dropped: torch.Tensor | None,  # the adapter's input, if it is not x
-        weight: torch.Tensor,  # [out, in]
-        bias: torch.Tensor | None,
-        a: torch.Tensor,  # [rank, in], fp32
-        b: torch.Tensor,  # [out, rank], fp32
-        scale: float,
+        projection: Projection,
+        x: torch.Tensor,
+        dropped: torch.Tensor | None,
+        *trained: torch.Tensor,
     ) -> torch.Tensor:
         source = x if dropped is None else dropped
-        a, b = a.to(x.dtype), b.to(x.dtype)
-        low = source @ a.T
-        ctx.save_for_backward(source, low, weight, a, b)
-        ctx.scale, ctx.dropout = scale, dropped is not None
-        return torch.nn.functional.linear(x, weight, bias).addmm_(low, b.T, alpha=scale)
+        out, low = projection.forward(x, source)
+        ctx.save_for_backward(source if trained else None, low)
+        ctx.projection, ctx.dropout = projection, dropped is not None
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        source, low, weight, a, b = ctx.saved_tensors
-        grad_low = (grad @ b).mul_(ctx.scale)
-        grad_a, grad_b = (grad_low.T @ source).float(), (grad.T @ low).float().mul_(ctx.scale)
-        grad_x = grad_dropped = None
-        if ctx.needs_input_grad[0]:
-            grad_x = grad @ weight
-            if ctx.dropout:
-                grad_dropped = grad_low @ a
-            else:
-                grad_x.addmm_(grad_low, a)
-        return grad_x, grad_dropped, None, None, grad_a, grad_b, None
+        grad_x, grad_dropped, grad_low = ctx.projection.backward(grad, ctx.needs_input_grad[1], ctx.dropout)
+        return None, grad_x, grad_dropped, *ctx.projection.gradients(grad, grad_low, *ctx.saved_tensors)
+
+
+def _alone(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    dropped = layer.lora_dropout[ADAPTER_NAME](rows)
+    projection = Projection.of([layer])  # each time, since a sharded layer's weight comes and goes
+    out = _Project.apply(projection, rows, None if dropped is rows else dropped, *projection.trained())
+    return out.view(*x.shape[:-1], -1)
+
+
+class _Together:
+    """The first sibling that is called works out all their outputs, and the others pick theirs up."""
+
+    def __init__(self, projection: Projection) -> None:
+        self._projection = projection
+        self._input: torch.Tensor | None = None
+        self._waiting: dict[int, torch.Tensor] = {}
+
+    def forward(self, index: int, x: torch.Tensor) -> torch.Tensor:
+        if x is not self._input or index not in self._waiting:
+            projection = self._projection
+            out = _Project.apply(projection, x.reshape(-1, x.shape[-1]), None, *projection.trained())
+            self._waiting = dict(enumerate(out.view(*x.shape[:-1], -1).split(projection.widths, -1)))
+        own = self._waiting.pop(index)
+        self._input = x if self._waiting else None
+        return own
+
+
+def set_fused(model: torch.nn.Module, on: bool, together: bool = False) -> None:
+    """`together` needs adapters with no dropout, which would give each an input of its own."""
+    for layer in model.modules():
+        if is_adapted(layer) or is_linear(layer):
+            vars(layer).pop("forward", None)
+            if on and is_adapted(layer):
+                layer.forward = partial(_alone, layer)
+    for owner in model.modules() if on and together else ():
+        if projection := Projection.joined(owner, QKV):
+            shared = _Together(projection)
+            for index, layer in enumerate(siblings(owner, QKV)):
+                layer.forward = partial(shared.forward, index)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from peft.utils.other import TrainableTokensWrapper
 
+from loraworks.fast import kernels
 from loraworks.fast.attention import Unsupported
 from loraworks.models.adapter import ADAPTER_NAME
 
-_CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27}
+_CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27, "meta": 2**27}
 _CACHED_LOGITS = 2**19  # on a CPU, the softmax takes as many as stay in its cache
 
 
@@ -46,20 +47,6 @@ class Head:
         return _ChunkedLoss.apply(hidden, self.rows, targets, self, torch.is_grad_enabled())
 
 
-def _cross_entropy(
-    logits: torch.Tensor, wanted: torch.Tensor, softcap: float | None, learning: bool
-) -> torch.Tensor:
-    """The summed loss, in fp32. When learning, `logits` is overwritten with its gradient."""
-    log_p = logits.log_softmax(-1, dtype=torch.float32)
-    loss = -log_p.gather(1, wanted).sum()
-    if learning:
-        grad = log_p.exp_().scatter_add_(1, wanted, log_p.new_full(wanted.shape, -1))
-        if softcap:
-            grad *= 1 - (logits.float() / softcap).square_()
-        logits.copy_(grad)
-    return loss
-
-
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -71,7 +58,11 @@ class _ChunkedLoss(torch.autograd.Function):
         learning: bool,
     ) -> torch.Tensor:
         size = max(32, _CHUNK_LOGITS[hidden.device.type] // len(head.weight) // 32 * 32)
-        at_once = max(8, _CACHED_LOGITS // len(head.weight)) if hidden.is_cpu else size
+        at_once = (
+            max(8, _CACHED_LOGITS // len(head.weight))
+            if hidden.device.type == "cpu" and not kernels.cross_entropy.compiled
+            else size
+        )
         total = hidden.new_zeros((), dtype=torch.float32)
         grad_hidden = torch.empty_like(hidden) if learning else None
         grad_rows = None if rows is None else torch.zeros_like(rows)
@@ -85,7 +76,10 @@ class _ChunkedLoss(torch.autograd.Function):
             if head.softcap:
                 logits.div_(head.softcap).tanh_().mul_(head.softcap)
             for part, part_wanted in zip(logits.split(at_once), wanted.split(at_once), strict=True):
-                total += _cross_entropy(part, part_wanted, head.softcap, learning)
+                if learning:
+                    total += kernels.cross_entropy(part, part_wanted, head.softcap)
+                else:
+                    total -= part.log_softmax(-1, dtype=torch.float32).gather(1, part_wanted).sum()
             if grad_hidden is None:
                 continue
             grad = logits

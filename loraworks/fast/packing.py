@@ -6,6 +6,7 @@ same rows. Their gradients add up there, which keeps the result exact.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -28,12 +29,33 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class Bounds:
+    """The segments as a variable-length attention kernel wants them, each with its own run of keys."""
+
+    queries: torch.Tensor  # [segments + 1]: where each starts
+    keys: torch.Tensor
+    key_rows: torch.Tensor | None  # the row that each key comes from, if any is shared
+    most_queries: int
+    most_keys: int
+
+
+@dataclass(frozen=True)
 class Packed:
     ids: torch.Tensor  # [rows]
     positions: torch.Tensor  # [rows]
     segments: list[Segment]
     predicting: torch.Tensor  # [trained tokens]: the row that predicts each
     targets: torch.Tensor  # [trained tokens]
+    read: torch.Tensor  # `predicting`, with each row once
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        device, own = self.ids.device, np.array([s.end - s.start for s in self.segments])
+        seen = own + [s.shared for s in self.segments]
+        every = torch.arange(len(self.ids), device=device)
+        rows = torch.cat([every[s.rows] for s in self.segments]) if (seen > own).any() else None
+        queries, keys = (_sent(np.cumsum([0, *sizes]).astype(np.int32), device) for sizes in (own, seen))
+        return Bounds(queries, keys, rows, int(own.max()), int(seen.max()))
 
 
 def _with_shared(examples: Sequence[Example], share: bool) -> Iterator[tuple[Example, int]]:
@@ -51,6 +73,12 @@ def row_count(examples: Sequence[Example], share: bool) -> int:
     return sum(len(example.ids) - shared for example, shared in _with_shared(examples, share))
 
 
+def _sent(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """From pinned memory, a copy does not wait for the GPU, so the next pass is packed while this runs."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
 def pack(examples: Sequence[Example], share: bool, device: torch.device) -> Packed:
     ids, positions, predicting, targets, segments = [], [], [], [], []
     rows, end = np.empty(0, np.int64), 0
@@ -62,10 +90,11 @@ def pack(examples: Sequence[Example], share: bool, device: torch.device) -> Pack
         positions.append(np.arange(shared, len(example.ids)))
         predicting.append(rows[trained])
         targets.append(example.labels[trained + 1])
-        own = torch.from_numpy(rows).to(device) if shared else slice(start, end)
+        own = _sent(rows, device) if shared else slice(start, end)
         segments.append(Segment(example.number, start, end, shared, own))
 
     def joined(arrays: list[np.ndarray]) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate(arrays)).to(device)
+        return _sent(np.concatenate(arrays), device)
 
-    return Packed(joined(ids), joined(positions), segments, joined(predicting), joined(targets))
+    read = joined([np.unique(np.concatenate(predicting))])
+    return Packed(joined(ids), joined(positions), segments, joined(predicting), joined(targets), read)

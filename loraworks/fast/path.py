@@ -11,8 +11,11 @@ from loraworks.data.prepare import Example
 from loraworks.fast import attention
 from loraworks.fast.lora import set_fused
 from loraworks.fast.loss import Head
+from loraworks.fast.mlp import set_fused_mlps
 from loraworks.fast.norms import set_lean_norms
 from loraworks.fast.packing import pack, row_count
+from loraworks.fast.rotary import set_fused_rotary
+from loraworks.models.base import layers_of
 from loraworks.models.dropout import CurrentPass
 
 
@@ -25,7 +28,9 @@ class PlainPath:
 
     def activate(self) -> None:
         set_fused(self.model, False)
+        set_fused_mlps(self.model, False)
         set_lean_norms(self.model, False)
+        set_fused_rotary(self.model, False)
         self.model.get_base_model().set_attn_implementation(self._attention)
 
     def cost(self, examples: Sequence[Example]) -> int:
@@ -58,21 +63,27 @@ class FastPath:
         self.model, self._current = model, current
         self._base = model.get_base_model()
         self._head = Head.of(self._base)
-        self._share = not model.active_peft_config.lora_dropout  # dropout gives each example its own prefix
+        self._share = not model.active_peft_config.lora_dropout  # which gives each adapter its own input
+        self._read = torch.empty(0)
+        self.one_kernel = attention.has_one_kernel(self._base)
 
     def activate(self) -> None:
         attention.register()
         self._base.set_attn_implementation(attention.NAME)
         if self._base.config._attn_implementation != attention.NAME:
             raise attention.Unsupported("its attention cannot be replaced")
-        set_fused(self.model, True)
+        set_fused(self.model, True, together=self._share)
+        last = next(reversed(layers_of(self._base)), None)
+        set_fused_mlps(self.model, self._share, last, lambda: self._read)
         set_lean_norms(self.model, True)
+        set_fused_rotary(self.model, True)
 
     def cost(self, examples: Sequence[Example]) -> int:
         return row_count(examples, self._share)
 
     def summed_loss(self, examples: Sequence[Example], step: int | None) -> torch.Tensor:
         packed = pack(examples, self._share, self.model.device)
+        self._read = packed.read
         self._current.start(
             step, len(packed.ids), [(s.number, s.start, s.end - s.start) for s in packed.segments]
         )
@@ -81,6 +92,7 @@ class FastPath:
             position_ids=packed.positions[None],
             use_cache=False,
             segments=packed.segments,
+            bounds=packed.bounds if self.one_kernel else None,
         )
         return self._head.summed_loss(
             output.last_hidden_state[0].index_select(0, packed.predicting), packed.targets

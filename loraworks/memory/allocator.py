@@ -1,8 +1,12 @@
 """Steering glibc's allocator, which holds a CPU's tensors. With another C library, this does nothing."""
 
 import ctypes
+import mmap
 import platform
+import sys
 from functools import cache
+
+import torch
 
 from loraworks.memory.host import mapped_data
 from loraworks.sizes import KIB, MIB
@@ -20,6 +24,18 @@ def _glibc() -> ctypes.CDLL | None:
     libc.malloc.argtypes = [ctypes.c_size_t]
     libc.free.argtypes = [ctypes.c_void_p]
     return libc
+
+
+def drop_pages(spent: torch.Tensor) -> None:
+    """Pages of a mapped file count as resident until it is closed, which would be the whole model.
+
+    What `spent` held is lost, if it was not a file's.
+    """
+    if sys.platform == "linux" and spent.is_cpu and spent.is_contiguous():
+        start = -(-spent.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = (spent.data_ptr() + spent.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if length > 0:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
 class Allocator:

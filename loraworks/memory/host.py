@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,9 +11,10 @@ import psutil
 
 from loraworks.sizes import parse_size
 
-# For cgroup v2 and v1: where it is mounted, its limit, its use, and the statistic that counts as free.
-_CGROUP_V2 = "", "memory.max", "memory.current", "inactive_file"
-_CGROUP_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+# For cgroup v2 and v1: its limit, its use, and the statistic that counts as free.
+_CGROUP_V2 = "memory.max", "memory.current", "inactive_file"
+_CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def _numbers(path: Path) -> dict[str, int]:
@@ -41,20 +43,43 @@ def mapped_data() -> int | None:
     return _status("VmData")
 
 
-def free_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The lesser of what the machine has available and the room in the tightest cgroup."""
-    rooms = [psutil.virtual_memory().available]
+def _groups(controller: str, cgroups: Path, membership: Path) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's cgroups and of those above them, and whether each is v1's."""
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit, use, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
-        own = Path(group.lstrip("/"))
-        for folder in (cgroups / mount / level for level in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # no such level in a container, or "max"
-                used = int((folder / use).read_text()) - _numbers(folder / "memory.stat").get(reclaimable, 0)
-                rooms.append(int((folder / limit).read_text()) - used)
-    return max(0, min(rooms))
+        if not controllers or controller in controllers.split(","):
+            own, mount = Path(group.lstrip("/")), controller if controllers else ""
+            yield from ((cgroups / mount / level, bool(controllers)) for level in (own, *own.parents))
+
+
+def _memory_limits(cgroups: Path, membership: Path) -> Iterator[tuple[int, int]]:
+    """Each limit, with what is in use under it."""
+    for folder, is_v1 in _groups("memory", cgroups, membership):
+        limit, use, reclaimable = _CGROUP_V1 if is_v1 else _CGROUP_V2
+        with suppress(OSError, ValueError):  # no such level in a container, or "max"
+            used = int((folder / use).read_text()) - _numbers(folder / "memory.stat").get(reclaimable, 0)
+            yield int((folder / limit).read_text()), used
+
+
+def free_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The lesser of what the machine has available and the room in the tightest cgroup."""
+    rooms = (limit - used for limit, used in _memory_limits(cgroups, membership))
+    return max(0, min([psutil.virtual_memory().available, *rooms]))
+
+
+def total_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits(cgroups, membership))])
+
+
+def cpu_quota(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int | None:
+    """The whole cores that the tightest cgroup allows. More threads than that are throttled in turn."""
+    cores = []
+    for folder, is_v1 in _groups("cpu", cgroups, membership):
+        with suppress(OSError, ValueError):
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
+            quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+            cores += [max(1, quota // period)] if quota > 0 else []
+    return min(cores, default=None)
 
 
 def allowed_memory() -> int | None:

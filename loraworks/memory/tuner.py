@@ -15,24 +15,30 @@ from loraworks.sizes import MIB, format_size
 from loraworks.spec import Spec
 
 _CLOSE_ENOUGH = 1.03  # a larger split must be this much faster to be worth its memory
-_HEADROOM = 0.92  # of the budget, since passes of varying length fragment memory
+HEADROOM = 0.92  # of the budget, since passes of varying length fragment memory
+FRAGMENTATION = 1.1  # what activations take of an allocator, against their own size
 _PROBING_SHARE = 0.1  # of the job's expected time
 _PROBING_FLOOR_SECONDS = 1.0
+# Past these, a larger pass is hardly faster. A CPU's timings vary by more than splits differ, so it takes
+# the largest that fits up to here. An accelerator's are timed, and the figure is only for estimates.
+SATURATING_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}
 
 
 @dataclass(frozen=True)
 class Plan:
     micro_batch_tokens: int
-    gradient_checkpointing: bool
+    checkpointed_layers: int
     peak_memory_bytes: int
+    expected_seconds: float  # of all the steps, uncompiled
     reason: str
+    compiled: bool = False
     probes: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Probe:
     tokens: int
-    gradient_checkpointing: bool
+    checkpointed_layers: int
     peak_memory_bytes: int
     seconds: float
     rate: float  # the examples' own tokens a second: padding counts for nothing, a shared prefix for each
@@ -51,18 +57,19 @@ class Tuner:
         self._worst = task.longest(-(-per_step // ranks.size))
         self._total_tokens = total_tokens / ranks.size
         self._probes: list[Probe] = []
+        self._idle = int(ranks.most(meter.used()))
         self._repeat = meter.device.type != "cpu"
 
     def plan(self, memory_kills: int = 0) -> Plan:
         """After a kill for memory, examples go through one at a time; after two, with checkpointing."""
-        setting = self._spec.use_gradient_checkpointing
-        modes: list[bool] = [setting] if setting != "auto" else [False, True] if memory_kills < 2 else [True]
-        first = self._first_that_fits(modes) or (
-            self._meter.economise() and self._first_that_fits(modes[-1:])
+        setting, layers = self._spec.use_gradient_checkpointing, self._task.layers
+        least = layers if setting is True or (setting == "auto" and memory_kills >= 2) else 0
+        most = 0 if setting is False else layers
+        first = self._first_that_fits(least, most) or (
+            self._meter.economise() and self._first_that_fits(most, most)
         )
         if not first:
-            raise self._shortfall(modes[-1])
-        checkpointing = first.gradient_checkpointing
+            raise self._shortfall(most)
         if memory_kills:
             tokens, chosen, reason = (
                 1,
@@ -70,18 +77,33 @@ class Tuner:
                 "An attempt was killed for memory, so examples go one at a time.",
             )
         elif self._spec.micro_batch_tokens == "auto":
-            chosen, reason = self._fastest(first)
+            chosen, reason = (self._saturating if self._meter.device.type == "cpu" else self._fastest)(first)
             tokens = chosen.tokens
         else:
             tokens, chosen, reason = self._pinned(first, self._spec.micro_batch_tokens)
-        if checkpointing and setting == "auto":
-            reason += " Gradient checkpointing is on, because the longest example does not fit without it."
+        if first.checkpointed_layers > least:
+            count = first.checkpointed_layers
+            reason += f" For the longest example to fit, {count} of {layers} layers are checkpointed."
         self._meter.release()
-        return Plan(tokens, checkpointing, chosen.peak_memory_bytes, reason, [vars(p) for p in self._probes])
+        seconds, probes = self._total_tokens / chosen.rate, [vars(probe) for probe in self._probes]
+        return Plan(
+            tokens, first.checkpointed_layers, chosen.peak_memory_bytes, seconds, reason, probes=probes
+        )
 
-    def _first_that_fits(self, modes: list[bool]) -> Probe | None:
-        probes = (self._probe(self._worst[:1], checkpointing, repeat=self._repeat) for checkpointing in modes)
-        return next(filter(None, probes), None)
+    def _room(self) -> float:
+        """For activations."""
+        parameters = list(self._task.parameters.values())
+        held = state_bytes(self._spec, parameters) + sum(p.nbytes for p in parameters) + self._idle
+        return self._meter.budget * HEADROOM - held
+
+    def _first_that_fits(self, least: int, most: int) -> Probe | None:
+        """With as few layers checkpointed as will do. Tracing says where to start, and probes settle it."""
+        task, longest, count = self._task, self._worst[:1], least
+        if least < most and task.activations(longest, traced=False).peak(least) > self._room():
+            count = task.activations(longest, traced=True).fewest_checkpointed(self._room() / FRAGMENTATION)
+        while not (probe := self._probe(longest, count, repeat=self._repeat)) and count < most:
+            count = min(most, count + max(1, most // 4))
+        return probe
 
     def _pieces(self, most_tokens: float) -> list[list[Any]]:
         """The longest 2, 4, 8, ... examples: each is the worst case of a split of its size."""
@@ -90,6 +112,19 @@ class Tuner:
             count -= 1
         sizes = sorted({min(2**power, count) for power in range(count.bit_length() + 1)} - {1})
         return [self._worst[:size] for size in sizes]
+
+    def _saturating(self, first: Probe) -> tuple[Probe, str]:
+        # Past the usual size too, where examples share so much that one more adds little.
+        most = min(max(SATURATING_TOKENS["cpu"], 1.5 * first.tokens), self._task.most_tokens)
+        pieces = self._pieces(most)
+        for piece in reversed(pieces):
+            if probe := self._probe_larger(piece, first):
+                if piece is not pieces[-1]:
+                    return probe, "It is the largest split that fits in memory."
+                return probe, "A larger split would take more memory and be little faster."
+        if pieces:
+            return first, "It is the largest split that fits in memory."
+        return first, "A larger split would take more memory and be little faster."
 
     def _fastest(self, first: Probe) -> tuple[Probe, str]:
         """In ascending order, since the allocator keeps what it takes."""
@@ -105,8 +140,7 @@ class Tuner:
                 return chosen, "It is the fastest split that fits in memory."
             last = probe
             chosen, misses = (probe, 0) if probe.rate > chosen.rate * _CLOSE_ENOUGH else (chosen, misses + 1)
-            # A GPU may be idle at two sizes in a row; a CPU that gains nothing once is saturated.
-            if misses == (1 if self._meter.device.type == "cpu" else 2):
+            if misses == 2:  # a GPU may be idle at two sizes in a row
                 break
         if misses:
             return chosen, "A larger split takes more memory and is less than 3% faster."
@@ -125,13 +159,16 @@ class Tuner:
         return pinned, chosen, "micro_batch_tokens pins it."
 
     def _probe_larger(self, piece: list[Any], last: Probe, *, repeat: bool = False) -> Probe | None:
-        room = self._meter.budget * _HEADROOM
-        if len(self._probes) > 1 and _on_line(self._probes[-2], last, self._task.cost(piece)) > room:
+        room, layers = self._meter.budget * HEADROOM, last.checkpointed_layers
+        for traced in (False, True):
+            if FRAGMENTATION * self._task.activations(piece, traced=traced).peak(layers) <= self._room():
+                break
+        else:
             return None
-        probe = self._probe(piece, last.gradient_checkpointing, repeat=repeat)
+        probe = self._probe(piece, layers, repeat=repeat)
         return probe if probe and probe.peak_memory_bytes <= room else None
 
-    def _probe(self, piece: list[Any], checkpointing: bool, *, repeat: bool = False) -> Probe | None:
+    def _probe(self, piece: list[Any], checkpointing: int, *, repeat: bool = False) -> Probe | None:
         """`repeat` times a second pass, as on a GPU the first also pays for loading kernels."""
         task, meter = self._task, self._meter
         parameters = list(task.parameters.values())
@@ -167,7 +204,7 @@ class Tuner:
         )
         return self._probes[-1]
 
-    def _shortfall(self, checkpointing: bool) -> Shortfall:
+    def _shortfall(self, checkpointing: int) -> Shortfall:
         """Measure what does fit of the longest example, and extend the line to its whole length."""
         spec, task, longest = self._spec, self._task, self._worst[0]
         length, state = task.length(longest), state_bytes(spec, list(task.parameters.values()))
@@ -183,7 +220,9 @@ class Tuner:
             )
         needed = _on_line(self._probes[-2], self._probes[-1], length) if len(self._probes) > 1 else 0
         # Below this there is no line, or one too short to trust.
-        rough = self._meter.used() + state * 3 // 2 + task.rough_bytes(length, checkpointing)
+        rough = (
+            self._meter.used() + state * 3 // 2 + task.activations([longest], traced=True).peak(checkpointing)
+        )
         trusted = len(self._probes) > 1 and fitting[0].tokens * 4 >= length and needed > self._meter.budget
         why = f"for its longest example ({length} tokens)"
         fp32 = task.dtype == torch.float32

@@ -1,6 +1,9 @@
 """Putting a PEFT LoRA adapter on a base model."""
 
+import logging
+import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -28,8 +31,23 @@ def check_targets(spec: Spec, model: torch.nn.Module) -> None:
             )
 
 
+def import_bitsandbytes() -> None:
+    """PEFT would import it, and on some CPUs it then asks the hub for code to run, through `kernels`."""
+    if "bitsandbytes" not in sys.modules:
+        modules: dict[str, Any] = sys.modules
+        had, modules["kernels"] = modules.get("kernels"), None
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+        try:
+            with suppress(ImportError):
+                import bitsandbytes  # noqa: F401
+        finally:
+            del modules["kernels"]
+            modules.update({"kernels": had} if had else {})
+
+
 def attach_adapter(spec: Spec, base: Any, token_rows: list[int]) -> Any:
     """`token_rows` are tokens whose embeddings are trained beside the adapter."""
+    import_bitsandbytes()
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=spec.rank,

@@ -14,7 +14,7 @@ from loraworks.errors import ModelError
 from loraworks.models.hub import loading, location
 
 
-def skeleton(name: str, config: Any) -> Any:
+def skeleton(name: str, config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """The model with no weights, so that faults show before gigabytes are fetched."""
     kind = config.model_type
     reads_both_ways = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
@@ -32,7 +32,7 @@ def skeleton(name: str, config: Any) -> Any:
         )
     with loading(name, "architecture"), torch.device("meta"):
         return AutoModelForCausalLM.from_config(
-            type(config).from_dict(config.to_dict()), trust_remote_code=False
+            type(config).from_dict(config.to_dict()), dtype=dtype, trust_remote_code=False
         )
 
 
@@ -58,13 +58,21 @@ def load_base(name: str, config: Any, device: torch.device, dtype: torch.dtype |
     return model
 
 
-def set_checkpointing(model: torch.nn.Module, on: bool) -> None:
-    """transformers checkpoints only in training mode, which would also turn the base's dropout on."""
-    for layer in model.modules():
-        if is_layer(model, layer):
-            vars(layer).pop("forward", None)
-            if on:
-                layer.forward = partial(_recomputed, layer.forward)
+def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The language model's, from the first to the last."""
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model  # type: ignore[operator]
+    return [module for module in decoder.modules() if is_layer(model, module)]
+
+
+def set_checkpointing(model: torch.nn.Module, count: int) -> None:
+    """Of the first `count` layers, whose backward comes when the others' activations have been freed.
+
+    transformers checkpoints only in training mode, which would also turn the base's dropout on.
+    """
+    for index, layer in enumerate(layers_of(model)):
+        vars(layer).pop("forward", None)
+        if index < count:
+            layer.forward = partial(_recomputed, layer.forward)
 
 
 def is_layer(model: torch.nn.Module, module: torch.nn.Module) -> bool:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from loraworks.errors import SpecError
+from loraworks.memory.host import cpu_quota
 from loraworks.ranks.place import Place
 from loraworks.spec import Spec
 
@@ -22,10 +23,14 @@ def choose_device(spec: Spec, place: Place) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def device_kind(spec: Spec, place: Place) -> str:
-    # Passes of varying length fragment the default allocator. This is read when CUDA starts.
+def use_expandable_segments() -> None:
+    """Passes of varying length fragment the default allocator. This is read when CUDA starts."""
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+
+
+def device_kind(spec: Spec, place: Place) -> str:
+    use_expandable_segments()
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kind = next(k for k, there in present.items() if there) if spec.device == "auto" else spec.device
     if not present[kind]:
@@ -63,11 +68,18 @@ def device_name(device: torch.device) -> str:
     return f"{device.type} ({platform.machine()}, {torch.get_num_threads()} threads)"
 
 
+def usable_threads() -> int:
+    """torch counts the machine's cores, not the container's share of them."""
+    threads = torch.get_num_threads()
+    return threads if "OMP_NUM_THREADS" in os.environ else min(threads, cpu_quota() or threads)
+
+
 @contextmanager
 def process_settings(spec: Spec, device: torch.device) -> Iterator[None]:
     """What a job sets for the whole process, put back afterwards for the library's callers."""
     matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
+    before, threads = matmul.fp32_precision, torch.get_num_threads()
+    torch.set_num_threads(usable_threads())
     if device.type == "cuda":
         matmul.fp32_precision = "tf32" if spec.use_tf32 else "ieee"
     try:
@@ -75,3 +87,4 @@ def process_settings(spec: Spec, device: torch.device) -> Iterator[None]:
             yield
     finally:
         matmul.fp32_precision = before
+        torch.set_num_threads(threads)

@@ -33,12 +33,16 @@ class Vocabulary:
         return hashlib.sha256(text.encode()).hexdigest()
 
 
-def load_vocabulary(name: str) -> Vocabulary:
+def load_config(name: str) -> Any:
     check_model_name(name)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with loading(name, "configuration"):
-        config = transformers.AutoConfig.from_pretrained(location(name), trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(location(name), trust_remote_code=False)
+
+
+def load_vocabulary(name: str) -> Vocabulary:
+    config = load_config(name)
     with loading(name, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(location(name), trust_remote_code=False)
     # With no tokenizer files, transformers makes an empty tokenizer and says nothing.

@@ -16,16 +16,15 @@ _LOOPBACK = "127.0.0.1"
 
 def _run_ranks(spec: Spec, address: str) -> tuple[str, int]:
     """Who failed first, and with what status. It is 0 if none did."""
-    import torch
     from torch.distributed import TCPStore
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import parse_args, run
 
-    from loraworks.models.devices import device_kind
+    from loraworks.models.devices import device_kind, usable_threads
 
     count = spec.num_devices
     device_kind(spec, Place(size=count, local_size=count))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_threads() // count)))
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
 

@@ -5,9 +5,6 @@ a shard would only come on top, and the adapter goes on afterwards and is whole 
 FSDP only ever gathers, and the optimiser, the checkpoints and the fast path see ordinary tensors.
 """
 
-import ctypes
-import mmap
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from loraworks.errors import SpecError
+from loraworks.memory.allocator import drop_pages
 from loraworks.memory.meters import Meter
 from loraworks.models.base import is_layer, load_base
 from loraworks.ranks.group import Several
@@ -78,7 +76,7 @@ def load_sharded(name: str, config: Any, dtype: torch.dtype, meter: Meter, ranks
         )
         parameter.requires_grad_(False)
         if users[mapped.data_ptr()] == 1:
-            _drop_pages(mapped)
+            drop_pages(mapped)
 
     for parameter in whole:
         bring(parameter)
@@ -110,18 +108,6 @@ def _types(model: Any, dtype: torch.dtype) -> dict[torch.nn.Parameter, torch.dty
         p: torch.float32 if any(part in name for part in exact) else pattern.get_parameter(name).dtype
         for name, p in model.named_parameters()
     }
-
-
-def _drop_pages(spent: torch.Tensor) -> None:
-    """Pages of a mapped file count as resident until it is closed, which would be the whole model.
-
-    What `spent` held is lost, if it was not a file's.
-    """
-    if sys.platform == "linux" and spent.is_contiguous():
-        start = -(-spent.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        length = (spent.data_ptr() + spent.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        if length > 0:
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
 def _reset_before_each_pass(root: Any) -> None:

@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from loraworks.data.building import IGNORED
 from loraworks.data.prepare import Example, Prepared
 from loraworks.fast.check import Choice, choose_path
+from loraworks.fast.lora import join_weights
 from loraworks.fast.path import FastPath, PlainPath
+from loraworks.memory.tracing import Activations, from_sizes, trace
 from loraworks.models.adapter import attach_adapter, never_learnt, unadapted_experts
-from loraworks.models.base import set_checkpointing
+from loraworks.models.base import layers_of, set_checkpointing
 from loraworks.models.dropout import CurrentPass, seed_dropout
 from loraworks.ranks.group import Ranks
 from loraworks.spec import Spec
@@ -26,7 +27,7 @@ class CausalLanguageModelling:
         self.notes: list[str] = []
         self.model = attach_adapter(spec, base, self._token_rows(base))
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.weights = {_TERM: 1.0}
+        self.weights, self.layers = {_TERM: 1.0}, len(layers_of(base))
         self.most_tokens = 1 if _rotary_depends_on_batch(base.config, int(data.lengths.max())) else math.inf
         if unadapted_experts(self.model):
             self.notes.append("The model's fused expert weights have no adapter, and are not trained.")
@@ -52,6 +53,10 @@ class CausalLanguageModelling:
         )
         return [template.terminator_id]
 
+    def lay_out_weights(self) -> None:
+        if self._spec.fast_path and not self._spec.dropout:
+            join_weights(self.model)
+
     def choose_path(self) -> Choice:
         if not self._spec.fast_path:
             return Choice(False, "fast_path is false.")
@@ -72,7 +77,7 @@ class CausalLanguageModelling:
 
     def plain_model(self) -> Any:
         """The PEFT model with nothing of ours left in it, for export. Training is over after this."""
-        self.set_checkpointing(False)
+        self.set_checkpointing(0)
         self._plain.activate()
         self._current.step = None
         return self.model
@@ -81,10 +86,7 @@ class CausalLanguageModelling:
         return [self.data.example(number) for number in numbers]
 
     def longest(self, count: int) -> list[Example]:
-        train = self.data.train
-        return self.examples(
-            train[np.argsort(self.data.lengths[train], kind="stable")[::-1][:count]].tolist()
-        )
+        return self.data.longest(count)
 
     def shortened(self, example: Example, length: int) -> Example:
         return Example(example.number, example.ids[:length], example.ids[:length])
@@ -95,10 +97,11 @@ class CausalLanguageModelling:
     def cost(self, examples: Sequence[Example]) -> int:
         return self._path.cost(examples)
 
-    def rough_bytes(self, tokens: int, checkpointing: bool) -> int:
-        return rough_pass_bytes(
-            self.model.config, self.dtype, tokens, checkpointing, isinstance(self._path, FastPath)
-        )
+    def activations(self, examples: Sequence[Example], *, traced: bool) -> Activations:
+        config, fast = self.data.vocabulary.config, isinstance(self._path, FastPath)
+        if traced:
+            return trace(self._spec, config, self.dtype, examples, fast)
+        return from_sizes(config, self.dtype, self.cost(examples), fast)
 
     def counts(self, examples: Sequence[Example]) -> dict[str, int]:
         return {_TERM: sum(int((example.labels[1:] != IGNORED).sum()) for example in examples)}
@@ -106,18 +109,8 @@ class CausalLanguageModelling:
     def losses(self, examples: Sequence[Example], step: int | None) -> dict[str, torch.Tensor]:
         return {_TERM: self._path.summed_loss(examples, step)}
 
-    def set_checkpointing(self, on: bool) -> None:
-        set_checkpointing(self.model.get_base_model(), on)
-
-
-def rough_pass_bytes(config: Any, dtype: torch.dtype, tokens: int, checkpointing: bool, fast: bool) -> int:
-    """From the model's sizes alone, and on the generous side."""
-    text = config.get_text_config()
-    hidden, layers = text.hidden_size, getattr(text, "num_hidden_layers", 1)
-    inner = getattr(text, "intermediate_size", None)
-    layer = dtype.itemsize * (16 * hidden + 5 * (inner if isinstance(inner, int) else 4 * hidden))
-    kept = 2 * layer + 2 * layers * hidden * dtype.itemsize if checkpointing else layers * layer
-    return tokens * kept + min(tokens, 256 if fast else tokens) * text.vocab_size * 16
+    def set_checkpointing(self, layers: int) -> None:
+        set_checkpointing(self.model.get_base_model(), layers)
 
 
 def _rotary_depends_on_batch(config: Any, longest: int) -> bool:

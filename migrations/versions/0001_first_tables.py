@@ -71,6 +71,8 @@ def upgrade() -> None:
         _required("state", sa.Text),
         sa.Column("spec", sa.JSON),
         _required("copies", sa.JSON),
+        sa.Column("device_memory", sa.BigInteger),
+        sa.Column("result", sa.JSON),
         sa.Column("stop_request", sa.Text),
         _required("nice", sa.Integer),
         _required("device", sa.Text),

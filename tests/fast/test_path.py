@@ -10,6 +10,7 @@ import loraworks
 from loraworks.data.prepare import Example
 from loraworks.fast import attention, loss
 from loraworks.fast.check import choose_path
+from loraworks.fast.lora import join_weights
 from loraworks.fast.path import FastPath, PlainPath
 from loraworks.models.base import set_checkpointing
 from loraworks.models.dropout import CurrentPass, seed_dropout
@@ -60,6 +61,7 @@ def stock(model, batch):
 
 
 def fast(model, batch):
+    join_weights(model)
     path = FastPath(model, CurrentPass(0))
     path.activate()
     return with_gradients(model, path.summed_loss(batch, step=1))
@@ -145,7 +147,7 @@ def test_dropout_masks_are_the_same_on_both_paths_and_when_recomputed():
     plain, packed = PlainPath(model, current, torch.float32), FastPath(model, current)
     reference = with_gradients(model, plain.summed_loss(examples(), step=1))
     packed.activate()
-    set_checkpointing(model.get_base_model(), True)
+    set_checkpointing(model.get_base_model(), 2)
     assert worst_gap(with_gradients(model, packed.summed_loss(examples()[::-1], step=1)), reference) < 1e-4
     assert worst_gap(with_gradients(model, packed.summed_loss(examples(), step=2)), reference) > 0.01
 

@@ -1,0 +1,1 @@
+"""Plans: whether and how a job would fit, before it is queued."""

@@ -1,0 +1,73 @@
+"""How near plans come to a run's true peak of memory, and the tuner's split to the fastest.
+
+python -m benchmarks.plans DATA [peaks] [splits]
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+from typing import Any
+
+from benchmarks import runs
+from benchmarks.workloads import workloads
+
+DISTILGPT2, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
+# Model, work, the length of a block, precision, checkpointing.
+MIXES = [
+    (runs.MODEL, "gsm8k", None, "bf16", False),
+    (runs.MODEL, "gsm8k", None, "bf16", True),
+    (runs.MODEL, "banking77", None, "bf16", False),
+    (runs.MODEL, "wikitext", 256, "no", False),
+    (runs.MODEL, "wikitext", 512, "no", True),
+    (runs.MODEL, "wikitext", 2048, "bf16", False),
+    (DISTILGPT2, "gsm8k", None, "bf16", False),
+    (DISTILGPT2, "wikitext", 128, "no", False),
+    (DISTILGPT2, "wikitext", 1024, "no", True),
+    (GPT2, "gsm8k", None, "bf16", True),
+    (GPT2, "wikitext", 256, "no", False),
+    (GPT2, "wikitext", 1024, "bf16", False),
+]
+
+
+def peaks(jobs: dict[str, dict[str, Any]]) -> None:
+    print("| model | work | precision | checkpointing | true peak, MiB | measured plan | estimate |")
+    print("|---|---|---|---|---|---|---|")
+    for model, work, block, precision, checkpointing in MIXES:
+        spec = jobs[work] | {
+            "base_model": model,
+            "max_steps": 3,
+            "device": "cpu",
+            "mixed_precision": precision,
+        }
+        spec |= {"use_gradient_checkpointing": checkpointing} | (
+            {"block_size": block, "batch_size": 1} if block else {}
+        )
+        plans = runs.plan(spec), runs.plan(spec, "--device-memory", "8GiB")
+        true = runs.ours(spec).peak_bytes
+        errors = " | ".join(f"{plan['peak_memory_bytes'] / true - 1:+.0%}" for plan in plans)
+        what = f"{model.partition('/')[2]} | {work} {block or ''} | {precision.replace('no', 'fp32')}"
+        print(f"| {what} | {'on' if checkpointing else 'off'} | {true >> 20:,} | {errors} |", flush=True)
+
+
+def splits(jobs: dict[str, dict[str, Any]]) -> None:
+    spec = jobs["gsm8k"] | {"max_steps": 6}
+    results = {
+        f"micro_batch_tokens={n}": runs.ours(spec | {"micro_batch_tokens": n}) for n in ("auto", 1, 512, 4096)
+    }
+    runs.print_table(results)
+    medians = [statistics.median(run.seconds) for run in results.values()]
+    chosen = results["micro_batch_tokens=auto"].report["plan"]["micro_batch_tokens"]
+    print(f"auto chose {chosen}, and takes {medians[0] / min(medians):.2f} times as long as the fastest.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path, help="a folder with gsm8k/, banking77/ and wikitext-2/")
+    parser.add_argument("which", nargs="*")
+    arguments, parts = parser.parse_args(), {"peaks": peaks, "splits": splits}
+    for name in arguments.which or parts:
+        parts[name](workloads(arguments.data))
+
+
+if __name__ == "__main__":
+    main()

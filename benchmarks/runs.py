@@ -1,0 +1,116 @@
+"""Running loraworks or a peer once, alone, in a process of its own under a memory cap."""
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CAP_BYTES = 8 * 10**9
+OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+LORAWORKS = [sys.executable, "-c", "from app.cli.main import main; main()"]
+
+
+class Failed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: list[float]  # of each step but the first, which pays for new pages and kernels in every trainer
+    losses: list[float]
+    peak_bytes: int  # resident, or on a GPU reserved
+    whole_seconds: float
+    report: dict[str, Any]
+
+
+def _run(command: list[str], job: Mapping[str, Any], environment: Mapping[str, str]) -> Run:
+    on_gpu = job.get("device") == "cuda"
+
+    def cap() -> None:
+        if not on_gpu:
+            resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
+
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
+        config, output = Path(scratch, "job.json"), Path(scratch, "output")
+        config.write_text(json.dumps(job))
+        command, started = (
+            [*(str(config) if word == "JOB" else word for word in command), str(output)],
+            time.monotonic(),
+        )
+        child = subprocess.Popen(
+            command, stdout=log, stderr=log, preexec_fn=cap, env={**os.environ, **environment}
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            log.seek(0)
+            raise Failed(log.read()[-3000:])
+        lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+        report = json.loads((output / "report.json").read_text())
+    peak = report["peak_memory_bytes"] if on_gpu else usage.ru_maxrss * 1024
+    seconds, losses = [line["seconds"] for line in lines[1:]], [line["loss"] for line in lines]
+    return Run(seconds, losses, peak, time.monotonic() - started, report)
+
+
+def ours(spec: Mapping[str, Any], **environment: str) -> Run:
+    return _run([*LORAWORKS, "train", "JOB", "--output"], spec, environment)
+
+
+def peer(job: Mapping[str, Any], **environment: str) -> Run:
+    return _run([sys.executable, str(Path(__file__).with_name("peer.py")), "JOB"], job, environment)
+
+
+def plan(spec: Mapping[str, Any], *flags: str) -> dict[str, Any]:
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as config:
+        json.dump(spec, config)
+        config.flush()
+        return json.loads(
+            subprocess.check_output(
+                [*LORAWORKS, "plan", config.name, "--json", *flags], stderr=subprocess.DEVNULL
+            )
+        )
+
+
+def sequences(spec: Mapping[str, Any], path: str, count: int) -> list[dict[str, list[int]]]:
+    """The first `count` that loraworks trains on, so that a peer has the same tokens and labels."""
+    settings = [
+        f"--set={name}={json.dumps(spec[name])}" for name in ("system_prompt", "block_size") if name in spec
+    ]
+    command = [*LORAWORKS, "data", path, "--model", spec["base_model"], "--jsonl", *settings]
+    lines = subprocess.check_output(command, stderr=subprocess.DEVNULL).splitlines()
+    return [
+        {name: row[name] for name in ("input_ids", "labels")} for row in map(json.loads, islice(lines, count))
+    ]
+
+
+def same_job(spec: Mapping[str, Any], trainer: str) -> dict[str, Any]:
+    """For a peer, tuned for a CPU: bf16 weights, no checkpointing, and one example at a time."""
+    rows = sequences(spec, spec["dataset_path"], spec["batch_size"] * spec["max_steps"])
+    sizes = {"per_step": spec["batch_size"], "at_once": 1, "steps": spec["max_steps"]}
+    where = {"base_model": spec["base_model"], "device": spec.get("device", "cpu"), "dtype": "bfloat16"}
+    return {"trainer": trainer, "rows": rows} | sizes | where
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def print_table(runs: Mapping[str, Run]) -> None:
+    """Each against the first, step by step."""
+    base = next(iter(runs.values()))
+    print("| trainer | seconds a step | times the first | peak MiB | whole job, s | largest loss gap |")
+    print("|---|---|---|---|---|---|")
+    for name, run in runs.items():
+        ratios = [theirs / mine for theirs, mine in zip(run.seconds, base.seconds, strict=True)]
+        gap = max(abs(theirs / mine - 1) for theirs, mine in zip(run.losses, base.losses, strict=True))
+        figures = spread(run.seconds), spread(ratios), f"{run.peak_bytes >> 20:,}", f"{run.whole_seconds:.0f}"
+        print(f"| {name} | {' | '.join(figures)} | {gap:.2%} |", flush=True)
