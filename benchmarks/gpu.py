@@ -21,7 +21,14 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from benchmarks import runs
 
-_NAMES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
+_NAMES = [
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+]
 SIZES = {
     "tiny": (64, 128, 2, 4, 2, 512),
     "1b": (2048, 8192, 16, 32, 8, 128_256),

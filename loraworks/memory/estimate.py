@@ -67,13 +67,13 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
         )
         weights = Weights(total - trained - in_layers + held, held, trained)
         parts = weights.parts(spec, dtype) | {"runtime": runtime}
-        room = (budget - sum(parts.values())) / FRAGMENTATION
+        room = (budget * HEADROOM - sum(parts.values())) / FRAGMENTATION
         checkpointed = alone.fewest_checkpointed(room) if setting == "auto" else alone.layers * setting
-        if fits := alone.peak(checkpointed) <= room:
+        if fits := sum(parts.values()) + FRAGMENTATION * alone.peak(checkpointed) <= budget:
             break
 
     pinned = None if spec.micro_batch_tokens == "auto" else spec.micro_batch_tokens
-    most = min(pinned or SATURATING_TOKENS[kind], cost(1) * room * HEADROOM / alone.peak(checkpointed))
+    most = min(pinned or SATURATING_TOKENS[kind], cost(1) * room / alone.peak(checkpointed))
     count = max(n for n in range(1, len(worst) + 1) if n == 1 or cost(n) <= most)
     parts["activations"] = int(FRAGMENTATION * (alone if count == 1 else traced(count)).peak(checkpointed))
     if not alone.traced:

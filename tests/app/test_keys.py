@@ -46,9 +46,11 @@ def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, set
         "keys": service.http.get("/keys").json()["data"][1]["id"],
     }
 
+    ids["plans"] = owner.post("/plans", json=spec).json()["id"]
+
     paths = service.client(None).get(f"{service.url}/openapi.json").json()["paths"]
     routes = [(method, path) for path in paths.keys() - OPEN for method in paths[path]]
-    assert len(routes) >= 24
+    assert len(routes) >= 26
     for method, path in routes:
         kind = next((kind for kind in ids if kind in path), None)
         url = service.url + path.format(id=ids.get(kind), path="train.log")

@@ -1,5 +1,8 @@
 import copy
+import json
 import random
+import subprocess
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,15 +11,17 @@ from peft import LoraConfig, get_peft_model
 
 import loraworks
 from loraworks.data.prepare import Example
-from loraworks.fast import attention, loss
+from loraworks.fast import attention, compiling, loss
 from loraworks.fast.check import choose_path
 from loraworks.fast.lora import join_weights
 from loraworks.fast.path import FastPath, PlainPath
 from loraworks.models.base import set_checkpointing
 from loraworks.models.dropout import CurrentPass, seed_dropout
 from tests import tiny
+from tests.service import LORAWORKS, environment
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +34,8 @@ def small_blocks(monkeypatch):
 
 def adapted(kind, lora=None, **changes):
     model = get_peft_model(
-        tiny.model(kind, **changes), LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", **lora or {})
+        tiny.model(kind, **changes),
+        LoraConfig(r=4, lora_alpha=12, **{"target_modules": "all-linear"} | (lora or {})),
     )
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "norm" in name:
@@ -123,6 +129,92 @@ def test_shared_prefixes_leave_gradients_exact(seed):
     assert FastPath(model, CurrentPass(0)).cost(batch) < sum(len(e.ids) for e in batch)
 
 
+@pytest.mark.parametrize(
+    "targets", [["q_proj", "v_proj"], ["down_proj"], ["up_proj", "k_proj"], ["layers.1.mlp.gate_proj"]]
+)
+def test_fused_layers_may_have_adapters_on_only_some_of_their_parts(targets):
+    model = adapted("qwen2", {"target_modules": targets})
+    reference = stock(copy.deepcopy(model), examples())
+    assert worst_gap(fast(model, examples()), reference) < 1e-4
+
+
+def matmuls(model, batch):
+    """The shapes of the first factor, and the width of the result."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        fast(model, batch)
+    shapes = [event.input_shapes for event in profile.events() if event.name == "aten::mm"]
+    return Counter((*left, right[1]) for left, right, *_ in shapes)
+
+
+def test_no_work_is_done_twice_or_for_nothing():
+    model, batch = (
+        adapted("llama", {"target_modules": ["layers.1.self_attn.q_proj"]}),
+        [example(0, range(3, 40), 30)],
+    )
+    counts = matmuls(model, batch)
+    assert counts[37, 32, 32 + 16 + 16] == 2  # query, key and value at once, in each layer
+    assert (counts[37, 32, 2 * 48], counts[7, 32, 2 * 48]) == (1, 1)  # the last MLP sees trained rows only
+    assert (counts[37, 2 * 48, 32], counts[7, 2 * 48, 32]) == (0, 1)  # no backward below the adapter
+
+
+def test_an_mlp_of_another_kind_keeps_its_own_code():
+    model = adapted("llama", hidden_act="relu")
+    reference = stock(copy.deepcopy(model), examples())
+    assert worst_gap(fast(model, examples()), reference) < 1e-4
+
+
+def test_compiled_kernels_give_stock_gradients_at_lengths_that_they_were_not_compiled_for(request):
+    request.addfinalizer(compiling.use_plain_kernels)
+    model = adapted("llama")
+    reference = stock(copy.deepcopy(model), examples())
+    assert compiling.compile_kernels(lambda: fast(model, examples((50, 17), seed=1))) is None
+    with torch.profiler.profile() as profile:
+        assert worst_gap(fast(model, examples()), reference) < 1e-4
+    assert not {"aten::roll", "aten::silu_backward", "aten::scatter_add_"} & {
+        e.name for e in profile.events()
+    }
+
+
+def flash_attention_as_documented(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
+    assert (cu_q.dtype, cu_q.diff().max(), cu_k.diff().max()) == (torch.int32, max_q, max_k)
+    results = []
+    for own in zip(
+        *(t.split(cu.diff().tolist()) for t, cu in ((q, cu_q), (k, cu_k), (v, cu_k))), strict=True
+    ):
+        back = torch.arange(-len(own[0]), 0)[:, None] - torch.arange(-len(own[1]), 0)
+        seen = (back >= -window_size[1]) & ((back <= window_size[0]) | (window_size[0] < 0))
+        by_head = (t.transpose(0, 1) for t in own)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        results.append(attend(*by_head, seen, scale=scale, enable_gqa=enable_gqa).transpose(0, 1))
+    return torch.cat(results)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_cuda])])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_variable_length_attention_is_given_the_right_bounds(monkeypatch, kind, device):
+    """On a CPU, where the kernel does not run, its documented meaning stands in for it."""
+    model, batch = adapted(kind, initializer_range=0.05 if device == "cuda" else 0.2), examples()
+    batch.append(example(3, [*batch[0].ids[:20], 5, 6, 7, 8]))
+    reference = stock(copy.deepcopy(model).to(device), batch)
+    if device == "cpu":
+        monkeypatch.setattr(attention.varlen, "varlen_attn", flash_attention_as_documented)
+    else:
+        model.to(device, torch.bfloat16)
+    monkeypatch.setattr(attention, "has_one_kernel", lambda model: True)
+    assert worst_gap(fast(model, batch), reference) < (1e-4 if device == "cpu" else 0.1)
+
+
+def test_with_no_compiler_it_trains_all_the_same_and_says_so(settings, tmp_path):
+    (tmp_path / "job.yaml").write_text(json.dumps(settings | {"compile": True}))
+    variables = environment(home=tmp_path, CXX="/nonexistent", TORCHINDUCTOR_CACHE_DIR=tmp_path)
+    subprocess.run(
+        [LORAWORKS, "train", tmp_path / "job.yaml", "--output", tmp_path / "a"], env=variables, check=True
+    )
+    loraworks.train(settings, tmp_path / "b")
+    assert "could not be compiled" in json.loads((tmp_path / "a/report.json").read_text())["notes"][-1]
+    assert tiny.losses(tmp_path / "a") == tiny.losses(tmp_path / "b")
+
+
 def test_packed_examples_do_not_see_each_other():
     model, (first, second, third) = adapted("llama"), examples()
     silent = [e._replace(labels=np.full_like(e.ids, -100)) for e in (first, third)]
@@ -184,7 +276,7 @@ def test_a_model_that_cannot_be_packed_trains_plainly_and_says_so(settings, tmp_
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@needs_cuda
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
 def test_cuda_follows_the_cpu_curve(settings, tmp_path, precision):
     loraworks.train(settings, tmp_path / "cpu")

@@ -11,6 +11,7 @@ import pytest
 
 from loraworks.sizes import MIB
 from tests import tiny
+from tests.service import LORAWORKS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA on mappings")
 
@@ -26,10 +27,10 @@ def run(job, output, taken=0):
 
 @pytest.fixture(scope="module")
 def job(settings, tmp_path_factory):
-    """About 0.6 MiB of activations a token: 70 MiB for most examples, and 300 MiB for the last."""
+    """About 0.5 MiB of activations a token: 60 MiB for most examples, and 250 MiB for the last."""
     folder, rng = tmp_path_factory.mktemp("wide"), random.Random(0)
     model = tiny.save_model(
-        folder / "model", hidden_size=16, intermediate_size=4096, num_hidden_layers=8, initializer_range=0.05
+        folder / "model", hidden_size=16, intermediate_size=8192, num_hidden_layers=8, initializer_range=0.05
     )
     rows = [tiny.chat(tiny.sentence(rng, 50, 50), tiny.sentence(rng, n, n)) for n in [50] * 31 + [440]]
     data = {"dataset_path": tiny.write_jsonl(folder / "a.jsonl", rows), "shuffle": False, "eval_fraction": 0}
@@ -58,10 +59,17 @@ def test_the_probe_sees_the_worst_batch_and_the_reported_peak_is_true(roomy):
     assert roomy["plan"]["peak_memory_bytes"] == pytest.approx(roomy["true_peak"], rel=0.2)
 
 
+def test_an_estimate_from_the_config_is_near_the_true_peak(job, roomy, tmp_path):
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    command = [LORAWORKS, "plan", tmp_path / "job.yaml", "--json", "--device-memory", "6GB"]
+    estimate = json.loads(subprocess.check_output(command))
+    assert estimate["peak_memory_bytes"] == pytest.approx(roomy["true_peak"], rel=0.2)
+
+
 def test_a_limit_changes_the_split_and_not_the_curve(job, roomy, tmp_path):
     limit = roomy["plan"]["probes"][0]["peak_memory_bytes"] - 100 * MIB
     report = run(job | {"memory_limit": limit}, tmp_path)
-    assert report["plan"]["gradient_checkpointing"]
+    assert 0 < report["plan"]["checkpointed_layers"] < 8
     assert report["true_peak"] <= limit
     assert tiny.losses(tmp_path) == roomy["curve"]
 

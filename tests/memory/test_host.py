@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from loraworks.memory.exhaustion import unless_out_of_memory
-from loraworks.memory.host import free_memory
+from loraworks.memory.host import cpu_quota, free_memory, total_memory
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,23 @@ def test_the_tightest_cgroup_counts_with_inactive_files_as_free(
         (folder / "memory.stat").write_text(f"anon 1\n{names[2]} 700\n")
     (tmp_path / "cgroup").write_text(membership)
     assert free_memory(tmp_path, tmp_path / "cgroup") == 2700
+    assert total_memory(tmp_path, tmp_path / "cgroup") == 5000
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/pod/job", {"pod/cpu.max": "350000 100000", "pod/job/cpu.max": "max 100000"}, 3),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("2:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ("2:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_threads_follow_the_containers_quota(tmp_path, membership, files, cores):
+    for name, text in (files | {"cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_quota(tmp_path, tmp_path / "cgroup") == cores
 
 
 def test_running_out_lets_go_of_the_tensors_and_hides_no_other_error():

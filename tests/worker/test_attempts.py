@@ -12,7 +12,7 @@ import pytest
 
 import loraworks
 from tests import tiny
-from tests.service import Service, eventually, gone
+from tests.service import Service, eventually, gone, refusal
 
 STEPS = 500
 
@@ -91,6 +91,32 @@ def test_a_job_goes_from_upload_to_adapter_after_failing_ones(service, settings,
     assert service.http.delete(f"/datasets/{project['dataset_id']}").status_code == 204
     assert service.http.delete(at).status_code == 204
     assert not (service.home / "projects" / project["id"]).exists()
+
+
+def test_plans_are_answered_with_no_project_and_estimates_while_the_device_is_busy(service, job):
+    before = service.http.get("/projects").json()
+    measured = service.http.post("/plans", json=job).json()
+    assert (measured["fits"], measured["estimated"]) == (True, False)
+    assert sum(measured["memory_by_part"].values()) == measured["peak_memory_bytes"]
+    assert service.http.get(f"/plans/{measured['id']}").json() == measured
+    assert service.http.get("/projects").json() == before
+    refusal(service.http.post(f"/projects/{measured['id']}/start"), 404)
+
+    project = service.run(job | {"max_steps": 10**6})
+    service.wait(project, "running")
+    waiting = service.http.post("/plans?wait=0", json=job | {"target_modules": ["q_prj"]})
+    estimate = service.http.post("/plans?device_memory=1GiB", json=job | {"device": "cuda"}).json()
+    assert (waiting.status_code, estimate["fits"], estimate["estimated"]) == (202, False, True)
+    service.act(project, "cancel")
+    eventually(lambda: service.http.get(f"/plans/{waiting.json()['id']}").status_code != 200)
+    assert "q_proj" in refusal(service.http.get(f"/plans/{waiting.json()['id']}"), 422)["message"]
+
+
+def test_a_job_goes_to_the_trainer_that_was_waiting(service, settings):
+    spare = service.trainer()
+    project = service.run(settings)
+    service.wait(project, "completed")
+    assert f"as process {spare.pid}." in service.http.get(f"/projects/{project}/logs").text
 
 
 def test_every_kind_of_interruption_ends_with_the_unbroken_adapter(service, job, tmp_path):

@@ -1,0 +1,88 @@
+"""Plans from a configuration alone."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+import loraworks
+from loraworks import Spec
+from loraworks.fast.lora import join_weights
+from loraworks.fast.path import FastPath, PlainPath
+from loraworks.memory.tracing import trace
+from loraworks.models.adapter import attach_adapter
+from loraworks.models.dropout import CurrentPass
+from loraworks.sizes import GIB
+from tests import tiny
+from tests.fast.test_path import examples
+
+# Qwen2.5-32B's sizes. Its publisher gives 32.5 billion parameters, and 31.0 without the embeddings.
+LARGE = {"hidden_size": 5120, "intermediate_size": 27_648, "num_hidden_layers": 64, "vocab_size": 152_064}
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    AutoConfig.for_model("qwen2", **LARGE, num_attention_heads=40, num_key_value_heads=8).save_pretrained(
+        folder
+    )
+    return {
+        "base_model": str(folder),
+        "dataset_path": "unread.jsonl",
+        "max_seq_length": 2048,
+        "max_steps": 100,
+    }
+
+
+def test_a_32b_model_is_planned_with_no_weights_and_a_suggestion_saves_what_it_says(large):
+    plan = loraworks.plan(large, device_memory="80GiB")
+    assert (plan["fits"], plan["estimated"], "estimate" in plan["reason"]) == (True, True, True)
+    assert plan["memory_by_part"]["weights"] == pytest.approx(2 * 32.5e9, rel=0.01)
+    assert 0 < plan["checkpointed_layers"] < 64
+    savings = {each["setting"]: each["saves_bytes"] for each in plan["suggestions"]}
+    assert [each["saves_bytes"] for each in plan["suggestions"]] == sorted(
+        (each["saves_bytes"] for each in plan["suggestions"]), reverse=True
+    )
+    lean = loraworks.plan(
+        large | {"use_gradient_checkpointing": True, "micro_batch_tokens": 2048}, device_memory=80 * GIB
+    )
+    saved = plan["peak_memory_bytes"] - lean["peak_memory_bytes"]
+    assert saved == pytest.approx(savings["use_gradient_checkpointing"], rel=0.15)
+    assert lean["expected_seconds"] > plan["expected_seconds"]
+
+
+def test_a_model_too_large_for_one_device_fits_sharded(large):
+    assert not loraworks.plan(large, device_memory="24GiB")["fits"]
+    plan = loraworks.plan(large | {"num_devices": 8}, device_memory="24GiB")
+    assert (plan["fits"], plan["parallelism"]) == (True, "fsdp")
+    with pytest.raises(loraworks.SpecError, match="device_memory"):
+        loraworks.plan(large, device_memory="big")
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(
+    ("kind", "fast"), [("llama", True), ("llama", False), ("gemma2", True), ("gpt2", True)]
+)
+def test_tracing_finds_what_a_real_layer_keeps(kind, fast):
+    spec, batch = Spec.parse({"base_model": "m", "dataset_path": "d"}), examples((200,))
+
+    def kept(layers):
+        base = tiny.model(kind, num_hidden_layers=layers, layer_types=["full_attention"] * layers)
+        base.set_attn_implementation("sdpa")
+        join_weights(model := attach_adapter(spec, base, []))
+        path = FastPath(model, CurrentPass(0)) if fast else PlainPath(model, CurrentPass(0), torch.float32)
+        path.activate()
+        weights, saved = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
+
+        def note(tensor):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = path.summed_loss(batch, 0)
+        assert loss.requires_grad
+        return sum(size for address, size in saved.items() if address not in weights)
+
+    config = tiny.config(kind, num_hidden_layers=4, layer_types=["full_attention"] * 4)
+    traced = trace(spec, config, torch.float32, batch, fast)
+    assert traced.traced
+    assert traced.kept == pytest.approx(kept(4) - kept(3), rel=0.1)
