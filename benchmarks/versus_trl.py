@@ -7,15 +7,39 @@ Needs `pip install ".[bench]"`.
 
 import argparse
 import json
+import statistics
 import tempfile
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from transformers import AutoConfig
+
 from benchmarks import runs
 from benchmarks.workloads import workloads
+from loraworks.data.prepare import Example
+from loraworks.fast.packing import pack
+from loraworks.memory.estimate import matmul_rate
 
 HELD_OUT = 100
+
+
+def needed_flops(rows: list[dict[str, list[int]]], per_step: int) -> float:
+    """In a mean step: each matmul forward and backward, with shared tokens once and nothing redone."""
+    config, total = AutoConfig.from_pretrained(runs.MODEL), 0
+    width, keys = config.hidden_size, config.num_key_value_heads * config.head_dim
+    in_layer = width * (2 * width + 2 * keys + 3 * config.intermediate_size)
+    for first in range(0, len(rows), per_step):
+        step = [
+            Example(0, np.array(r["input_ids"]), np.array(r["labels"]))
+            for r in rows[first : first + per_step]
+        ]
+        packed = pack(step, True, torch.device("cpu"))
+        layer = 4 * in_layer * len(packed.ids) + 12 * width * int((packed.positions + 1).sum())
+        total += config.num_hidden_layers * layer + 4 * width * config.vocab_size * len(packed.targets)
+    return total * per_step / len(rows)
 
 
 def speed(name: str, spec: dict[str, Any]) -> None:
@@ -28,9 +52,19 @@ def speed(name: str, spec: dict[str, Any]) -> None:
     if name == "gsm8k":
         half = results["TRL"].peak_bytes // 2
         results[f"loraworks, limited to {half >> 20:,} MiB"] = runs.ours(spec | {"memory_limit": half})
+        with tempfile.TemporaryDirectory() as home:
+            results["loraworks, compiled from cold"] = runs.ours(
+                spec | {"compile": True}, LORAWORKS_HOME=home
+            )
     runs.print_table(results)
     report = results["loraworks"].report
     print(f"{report['tokens']:,} tokens; passes of up to {report['plan']['micro_batch_tokens']}.")
+    rate, step = (
+        matmul_rate(torch.bfloat16),
+        needed_flops(job["rows"][spec["batch_size"] :], spec["batch_size"]),
+    )
+    share = step / statistics.mean(results["loraworks"].seconds) / rate
+    print(f"A step needs {step / 1e9:.0f} GFLOP: {share:.0%} of this machine's {rate / 1e9:.0f} GFLOP/s.")
 
 
 def without_bf16(spec: dict[str, Any]) -> None:

@@ -47,9 +47,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Compiling takes up to a minute the first time, and saves about a tenth of each step. On narrow
+# Compiling takes half a minute the first time, and on a CPU saves about 4% of each step. On narrow
 # models, calling a compiled kernel costs more than it saves.
-_COMPILE_FROM_SECONDS, _COMPILE_FROM_WIDTH = 600, 256
+_COMPILE_FROM_SECONDS, _COMPILE_FROM_WIDTH = 900, 256
 _COMPILER_BYTES = 512 * MIB
 _REHEARSED_TOKENS = 96
 

@@ -12,7 +12,7 @@ from loraworks.fast.kernels import KERNELS
 from loraworks.memory.exhaustion import is_out_of_memory
 from loraworks.paths import default_home
 
-_OPTIONS = {"compile_threads": 1}  # a pool of compiler processes would each import torch
+_OPTIONS: dict[str, Any] = {"compile_threads": 1}  # a pool of compiler processes would each import torch
 
 
 def compile_kernels(rehearse: Callable[[], object]) -> str | None:

@@ -1,6 +1,7 @@
 """The two ways from examples to their summed next-token loss."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ class PlainPath:
 
         ids, labels = padded([e.ids for e in examples], 0), padded([e.labels for e in examples], IGNORED)
         mask = padded([np.ones_like(e.ids) for e in examples], 0)
-        with torch.autocast(device.type, self._dtype, enabled=self._dtype != torch.float32):
+        with nullcontext() if self._dtype == torch.float32 else torch.autocast(device.type, self._dtype):
             logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
         targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
         return torch.nn.functional.cross_entropy(

@@ -32,7 +32,7 @@ def _marking(forward: Callable[..., Any], *given: Any, **options: Any) -> Any:
     result = forward(*given, **options)
     if isinstance(result, tuple) and len(result) == 2 and result[1].ndim == 3:
         first, second = result[1][0, :, None].chunk(2, dim=-1)
-        vars(result[1])["signed"] = torch.cat([-first, second], dim=-1)
+        result[1].signed = torch.cat([-first, second], dim=-1)
     return result
 
 

@@ -149,7 +149,7 @@ def _flops(config: Any, in_layers: int, length: float) -> float:
 
 def matmul_rate(dtype: torch.dtype) -> float:
     """This CPU's floating-point operations a second, at best, on large matrices."""
-    square, times = torch.rand(1024, 1024).to(dtype), []
+    square, times = torch.rand(1024, 1024).to(dtype), list[float]()
     while len(times) < 30 and sum(times) < 1:
         started = time.perf_counter()
         square @ square

@@ -47,6 +47,12 @@ class _Tally(TorchDispatchMode):
         self.now = self.peak = 0
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            function is torch.ops.aten._local_scalar_dense.default
+            and args[0].is_meta
+            and args[0].dtype == torch.bool
+        ):
+            return False  # transformers asks whether a mask can be left out
         given = {
             t.untyped_storage()._cdata for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)
         }
@@ -69,8 +75,6 @@ class _AsFlash(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.scaled_dot_product_attention:
             return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args[:3])[0]
-        if function is torch.Tensor.__bool__ and args[0].is_meta:
-            return False  # transformers asks whether a mask can be left out
         return function(*args, **kwargs or {})
 
 

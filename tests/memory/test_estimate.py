@@ -67,7 +67,7 @@ def test_tracing_finds_what_a_real_layer_keeps(kind, fast):
 
     def kept(layers):
         base = tiny.model(kind, num_hidden_layers=layers, layer_types=["full_attention"] * layers)
-        base.set_attn_implementation("sdpa")
+        base.set_attn_implementation("eager" if fast else "sdpa")
         join_weights(model := attach_adapter(spec, base, []))
         path = FastPath(model, CurrentPass(0)) if fast else PlainPath(model, CurrentPass(0), torch.float32)
         path.activate()
