@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import platform
+import resource
 import sys
 from functools import cache
 
@@ -20,7 +21,7 @@ def _glibc() -> ctypes.CDLL | None:
     if platform.libc_ver()[0] != "glibc":
         return None
     libc = ctypes.CDLL(None)
-    libc.malloc.restype = ctypes.c_void_p
+    libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
     libc.malloc.argtypes = [ctypes.c_size_t]
     libc.free.argtypes = [ctypes.c_void_p]
     return libc
@@ -36,6 +37,18 @@ def drop_pages(spent: torch.Tensor) -> None:
         length = (spent.data_ptr() + spent.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
         if length > 0:
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
+def _without_growing(libc: ctypes.CDLL, size: int, mapped: int) -> int | None:
+    """A thread that has once met the cap has moved to another arena. It looks in the main one only
+    when it is refused again, and so only then finds the holes there.
+    """
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (mapped, limits[1]))
+    try:
+        return libc.malloc(size)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 class Allocator:
@@ -71,9 +84,11 @@ class Allocator:
             return
         keeping, size = self.keeping, 64 * MIB
         self.keep_freed_memory(False)  # so that a miss is unmapped again
+        libc.free(sample := libc.malloc(4 * KIB))
+        moved = sample > libc.sbrk(0)
         while size >= _SMALLEST_HOLE:
-            mapped = mapped_data()
-            address = libc.malloc(size)
+            mapped = mapped_data() or 0
+            address = _without_growing(libc, size, mapped) if moved else libc.malloc(size)
             if address and mapped_data() == mapped:
                 self._plugs.append(address)
             else:
