@@ -6,9 +6,9 @@ Needs `pip install ".[bench]"`.
 """
 
 import argparse
-import json
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -85,14 +85,16 @@ def quality(spec: dict[str, Any]) -> None:
         (held_out := Path(scratch, "held_out.jsonl")).write_text("".join(islice(test, HELD_OUT)))
         spec = spec | {"max_steps": 100, "eval_dataset_path": str(held_out), "eval_steps": 100}
         job = runs.same_job(spec, "trl") | {"held_out": runs.sequences(spec, str(held_out), HELD_OUT)}
-        # The allocator's settings change no result, and save TRL some minutes.
-        results = {"TRL, with our allocator settings": runs.peer(job, **runs.OUR_ALLOCATOR)}
-        print(json.dumps(results["TRL, with our allocator settings"].report), flush=True)
-        results = {"loraworks": runs.ours(spec, LORAWORKS_HOME=scratch)} | results  # with no kernel cached
-    runs.print_table(results)
+        with ThreadPoolExecutor(2) as threads:  # side by side, a thread each, since no time is compared
+            mine = threads.submit(runs.ours, spec, OMP_NUM_THREADS="1")
+            theirs = threads.submit(runs.peer, job, OMP_NUM_THREADS="1")
+            print(
+                f"Before training, held-out loss is {mine.result().report['eval_loss_before']:.4f}.",
+                flush=True,
+            )
+            results = {"loraworks": mine.result(), "TRL": theirs.result()}
     for name, run in results.items():
         print(f"{name}: held-out loss {run.report['eval_loss_after']:.4f}")
-    print(f"Before training it was {results['loraworks'].report['eval_loss_before']:.4f}.")
 
 
 def main() -> None:

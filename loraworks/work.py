@@ -1,6 +1,8 @@
 """The kinds of work that a request can name. Each imports torch only if this process does the work."""
 
+import gc
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +21,27 @@ def perform(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
     return _KINDS[request["kind"]](spec, request, reporter)
 
 
+@cache
 def import_everything() -> None:
-    """What a job would import before its first step."""
-    import loraworks.run  # noqa: F401
-    from loraworks.models.adapter import import_bitsandbytes
-    from loraworks.models.devices import use_expandable_segments
+    """What a job would import before its first step.
 
-    use_expandable_segments()
-    import_bitsandbytes()
+    None of it is garbage. Left alone, the collector spends seconds on it, now and at each probe.
+    """
+    gc.disable()
+    try:
+        import loraworks.run  # noqa: F401
+        from loraworks.models.adapter import import_bitsandbytes
+        from loraworks.models.devices import use_expandable_segments
+
+        use_expandable_segments()
+        import_bitsandbytes()
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _train(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
+    import_everything()
     from loraworks.run import run_training
 
     options = {n: request[n] for n in ("uploads", "memory_kills", "may_start_over") if n in request}
@@ -38,6 +50,7 @@ def _train(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
 
 
 def _plan(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
+    import_everything()
     from loraworks.run import run_planning
 
     return run_planning(spec, request.get("uploads", {}), request.get("device_memory"))

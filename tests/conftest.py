@@ -13,6 +13,10 @@ from types import SimpleNamespace  # noqa: E402
 import pytest  # noqa: E402
 
 from app.cli.main import main  # noqa: E402
+from loraworks.work import import_everything  # noqa: E402
+
+import_everything()
+
 from tests import servers, tiny  # noqa: E402
 
 

@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import sys
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -121,5 +123,5 @@ def submit_job(spec: Spec, url: str, key: str | None, wait: bool, output: Path |
         report = api.wait(project_id)
         if output:
             api.download(project_id, output)
-        display.out.stderr = True  # stdout has the id alone, for scripts
-        display.show_report(report, output or f"{url}/api/v1/projects/{project_id}/artifacts")
+        with redirect_stdout(sys.stderr):  # stdout has the id alone, for scripts
+            display.show_report(report, output or f"{url}/api/v1/projects/{project_id}/artifacts")

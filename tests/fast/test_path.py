@@ -170,9 +170,7 @@ def test_compiled_kernels_give_stock_gradients_at_lengths_that_they_were_not_com
     assert compiling.compile_kernels(lambda: fast(model, examples((50, 17), seed=1))) is None
     with torch.profiler.profile() as profile:
         assert worst_gap(fast(model, examples()), reference) < 1e-4
-    assert not {"aten::addcmul_", "aten::silu_backward", "aten::exp_"} & {
-        e.name for e in profile.events()
-    }
+    assert not {"aten::addcmul_", "aten::silu_backward", "aten::exp_"} & {e.name for e in profile.events()}
 
 
 def flash_attention_as_documented(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):

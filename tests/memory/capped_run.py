@@ -3,13 +3,12 @@
 import json
 import resource
 import sys
-from pathlib import Path
 
 from loraworks import DoesNotFitError, Spec
 from loraworks.memory.host import peak_resident
-from loraworks.run import run_training
+from loraworks.work import perform
 
-job, output, taken = json.loads(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+job, output, taken = json.loads(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 resource.setrlimit(resource.RLIMIT_DATA, (6 * 10**9, 6 * 10**9))
 ballast = []
 
@@ -20,7 +19,7 @@ def take_memory(progress):
 
 
 try:
-    result = run_training(Spec.parse(job), output, take_memory, resume=False)
+    result = perform(Spec.parse(job), {"kind": "train", "output": output, "resume": False}, take_memory)
 except DoesNotFitError as error:
     result = {"error": error.message}
 print(json.dumps(result | {"true_peak": peak_resident()}))
