@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint docs
+.PHONY: install demo test lint docs gpu
 
 install: .venv/installed
 
@@ -11,6 +11,11 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# For a bare GPU image, with no network: it uses the Python that is there, and installs nothing.
+gpu:
+	$(PYTHON) -m pytest -m gpu tests/fast
+	$(PYTHON) -m benchmarks.gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""How long a progress poll takes while a real job trains on the same cores, and how long a cancel takes.
+"""How soon a job's first step ends, and how long a poll and a cancel take while it trains.
 
 python benchmarks/poll_latency.py
 """
@@ -17,19 +17,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--polls", type=int, default=2000)
     polls = parser.parse_args().polls
-    spec = Spec.parse(read_config(EXAMPLES / "ferry.yaml") | {"max_steps": 100_000})
+    spec = Spec.parse(read_config(EXAMPLES / "ferry.yaml") | {"max_steps": 100_000, "compile": False})
 
     with own_service(spec) as url:
         api = Api(url)
+        time.sleep(15)  # an idle worker has had time for its imports
+        started = time.perf_counter()
         project = f"/projects/{api.start(spec)}"
 
-        def wait_for(field: str, value: str) -> None:
+        def wait_for(field: str, value: object) -> None:
             while (now := api.request("GET", f"{project}/progress").json())[field] != value:
                 if now["status"] == "failed":
                     raise SystemExit(now["error_message"])
                 time.sleep(0.01)
 
-        wait_for("phase", "training")
+        wait_for("current_step", 1)
+        print(f"The first step ended {time.perf_counter() - started:.1f} s after the upload began.")
         times = []
         for _ in range(polls):
             started = time.perf_counter()

@@ -1,4 +1,7 @@
-"""Real PostgreSQL, Redis and S3 (SeaweedFS) servers on loopback, for tests and benchmarks."""
+"""Real PostgreSQL, Redis and S3 (SeaweedFS) servers on loopback, for tests and benchmarks.
+
+Their clients are imported where they are used, so that the GPU tests run on an image that has none.
+"""
 
 import os
 import secrets
@@ -9,10 +12,6 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-
-import psycopg
-import redis
-import s3fs
 
 from tests.service import eventually
 
@@ -112,6 +111,8 @@ class Postgres(Server):
         return f"postgresql://lw:{self.password}@127.0.0.1:{self.port}/{name}"
 
     def ask(self, statement="SELECT 1"):
+        import psycopg
+
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(statement)
 
@@ -128,6 +129,8 @@ class Redis(Server):
         return [program("redis-server", "redis-server"), *options]
 
     def ask(self, *command):
+        import redis
+
         with redis.Redis.from_url(self.url) as client:
             return client.execute_command(*(command or ["PING"]))
 
@@ -136,6 +139,8 @@ class S3(Server):
     stop_signal = signal.SIGKILL
 
     def prepare(self):
+        import s3fs
+
         parts = [
             f"{part}.port{kind}"
             for part in ("s3", "master", "volume", "filer", "admin")

@@ -71,7 +71,8 @@ class CausalLanguageModelling:
             self._plain.activate()
         if choice.used and self._spec.dropout:
             self.notes.append(
-                "dropout gives each example its own activations, so shared prefixes are not computed once."
+                "dropout gives each example its own activations, so shared prefixes are not computed once, "
+                "and projections are not joined."
             )
         return choice
 
