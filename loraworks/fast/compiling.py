@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from loraworks.errors import first_line
-from loraworks.fast.kernels import KERNELS
-from loraworks.memory.exhaustion import is_out_of_memory
+from loraworks.fast.kernels import KERNELS, Kernel
 from loraworks.paths import default_home
 
 _OPTIONS: dict[str, Any] = {"compile_threads": 1}  # a pool of compiler processes would each import torch
@@ -23,19 +22,25 @@ def compile_kernels(rehearse: Callable[[], object]) -> str | None:
     # torch fills this in with a temporary folder as soon as anything imports its compiler.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(default_home() / "cache" / "kernels")
-    try:
-        for kernel in KERNELS:
-            kernel.compiled = torch.compile(kernel.plain, dynamic=False, fullgraph=True, options=_OPTIONS)
-        with torch._dynamo.config.patch(recompile_limit=64):
-            rehearse()
-    except Exception as error:
-        use_plain_kernels()
-        if is_out_of_memory(error):
-            return "memory ran out"
-        return first_line(getattr(error, "inner_exception", error))
+    faults: list[str] = []
+
+    def trying(kernel: Kernel, *arguments: Any) -> Any:
+        """A failure must not end the pass, which other ranks may be in too."""
+        if not faults:
+            try:
+                return compiled[kernel](*arguments)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                faults.append(first_line(getattr(error, "inner_exception", error)))
+        return kernel.plain(*arguments)
+
+    compiled = {k: torch.compile(k.plain, dynamic=False, fullgraph=True, options=_OPTIONS) for k in KERNELS}
     for kernel in KERNELS:
-        kernel.compiled = partial(_without_compiling, kernel.compiled)
-    return None
+        kernel.compiled = partial(trying, kernel)
+    with torch._dynamo.config.patch(recompile_limit=64):
+        rehearse()
+    for kernel in KERNELS:
+        kernel.compiled = None if faults else partial(_without_compiling, compiled[kernel])
+    return next(iter(faults), None)
 
 
 def _without_compiling(compiled: Any, *arguments: Any) -> Any:

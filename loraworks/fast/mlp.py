@@ -13,7 +13,7 @@ Rows = Callable[[], torch.Tensor]
 
 
 def set_fused_mlps(
-    model: torch.nn.Module, on: bool, last: torch.nn.Module | None = None, rows: Any = None
+    model: torch.nn.Module, on: bool, last: torch.nn.Module | None = None, rows: Rows | None = None
 ) -> None:
     """An MLP inside the `last` layer works only on `rows()`, since no other row's result is read."""
     kinds: dict[type, bool | None] = {}
@@ -45,11 +45,8 @@ def _activation(mlp: Any, first: Projection, second: Projection) -> bool | None:
                 theirs, ours = mlp(x).float(), _forward(first, second, silu, None, x).float()
             except (TypeError, AttributeError):  # it takes or gives more than a tensor
                 return None
-            return (
-                silu
-                if (theirs - ours).norm() <= 8 * max(torch.finfo(x.dtype).eps, 2e-4) * theirs.norm()
-                else None
-            )
+            rounding = 8 * max(torch.finfo(x.dtype).eps, 2e-4) * theirs.norm()
+            return silu if (theirs - ours).norm() <= rounding else None
     return None
 
 

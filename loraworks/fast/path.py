@@ -91,6 +91,8 @@ class FastPath:
         output = self._base.base_model(
             input_ids=packed.ids[None],
             position_ids=packed.positions[None],
+            # With no mask, transformers looks for packed examples, and waits for the device to do so.
+            attention_mask=torch.ones_like(packed.ids)[None],
             use_cache=False,
             segments=packed.segments,
             bounds=packed.bounds if self.one_kernel else None,

@@ -157,6 +157,15 @@ def test_no_work_is_done_twice_or_for_nothing():
     assert (counts[37, 2 * 48, 32], counts[7, 2 * 48, 32]) == (0, 1)  # no backward below the adapter
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
+def test_a_pass_never_waits_for_a_value_from_the_device(kind):
+    path = FastPath((model := adapted(kind)).to("meta"), CurrentPass(0))
+    join_weights(model)
+    path.activate()
+    path.summed_loss(examples(), step=1).backward()  # these tensors have no values to read
+    assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+
+
 def test_an_mlp_of_another_kind_keeps_its_own_code():
     model = adapted("llama", hidden_act="relu")
     reference = stock(copy.deepcopy(model), examples())
