@@ -2,6 +2,7 @@
 # Every worker sees every GPU. They share them out through the database, one job to a GPU.
 services:
   worker:
+    image: loraworks-worker-cuda # a name of its own, or an image built for the CPU would be used
     build: { args: { DEVICE: cuda } }
     deploy:
       resources:

@@ -11,8 +11,13 @@ x-service: &service
     # These are passed on only if they are set.
     LORAWORKS_LEASE_SECONDS:
     LORAWORKS_MAX_CRASHES:
+    LORAWORKS_HANG_SECONDS:
+    LORAWORKS_POLL_SECONDS:
+    LORAWORKS_SPARE_TRAINER:
+    LORAWORKS_LOG_FORMAT:
     AWS_ACCESS_KEY_ID:
     AWS_SECRET_ACCESS_KEY:
+    AWS_SESSION_TOKEN:
     HF_TOKEN:
   volumes:
     - storage:/storage

@@ -177,7 +177,9 @@ def run(pool: Pool, job: dict[str, Any], count: int, seed: int, say: Callable[[s
             done[fault.__name__] += 1
         eventually(lambda: not chaos.running(), 600)
         chaos.check(references)
-        ((attempts, lost),) = pool.query("SELECT sum(attempt), (SELECT value FROM counters) FROM jobs")
+        ((attempts, lost),) = pool.query(
+            "SELECT sum(attempt), (SELECT value FROM counters WHERE name = 'lost_leases') FROM jobs"
+        )
     eventually(lambda: not pool.processes(), 5)
     say(f"{count} faults in {time.monotonic() - started:.0f} s: {dict(done)}")
     say(

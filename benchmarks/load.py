@@ -42,12 +42,13 @@ WITH made AS (
     SELECT 'proj-' || n, CASE WHEN n / 100 %% 10 = 0 THEN %(owner)s ELSE 'key-' || n %% 50 END, %(spec)s, n, n
     FROM generate_series(%(first)s::int, %(last)s::int) n RETURNING id, job_id AS n
 )
-INSERT INTO jobs (id, project_id, kind, state, spec, copies, nice, device, num_devices, needed_bytes, attempt,
-                  crashes, memory_kills, stored_bytes, progress, queued_at, lease_expires_at)
+INSERT INTO jobs (id, project_id, kind, state, spec, copies, copied_bytes, nice, device, num_devices,
+                  needed_bytes, attempt, crashes, memory_kills, stored_bytes, progress, queued_at,
+                  lease_expires_at)
 SELECT n, id, 'train',
        CASE WHEN %(waiting)s OR n %% 100 = 0 THEN 'queued' WHEN n %% 100 = 1 THEN 'running'
             WHEN n %% 100 < 5 THEN 'failed' ELSE 'completed' END,
-       %(spec)s, '{}', 0, 'auto', 1, 0, 0, 0, 0, 0, %(progress)s, n, 1e12
+       %(spec)s, '{}', 0, 0, 'auto', 1, 0, 0, 0, 0, 0, %(progress)s, n, 1e12
 FROM made
 """
 # Half of the polls are of running projects, a quarter of queued ones and a quarter of completed ones.

@@ -74,6 +74,7 @@ class Parent:
                 self._leave()
 
     def send_error(self, error: Exception) -> None:
+        of_machine = isinstance(error, OSError) or type(error).__name__ == "AcceleratorError"
         if not isinstance(error, LoraworksError):
             traceback.print_exception(error)
             error = TrainingError(
@@ -82,7 +83,10 @@ class Parent:
             )
         sys.stderr.flush()
         larger = getattr(error, "wants_device_bytes", None)
-        self.send("error", code=error.code, message=error.message, param=error.param, wants=larger)
+        told = {"code": error.code, "message": error.message, "param": error.param}
+        self.send(
+            "error", **told, wants=larger, of_machine=of_machine or vars(error).get("of_machine", False)
+        )
 
     def report(self, progress: Progress) -> Verdict | None:
         if progress is self._last:  # asked only for orders: an event would make hung ranks look alive

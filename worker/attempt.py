@@ -15,9 +15,17 @@ from app.store import jobs, places
 from app.store.scratch import scratch_folder
 from app.store.tables import Job
 from app.store.upkeep import Store
-from app.store.workers import Device
+from app.store.workers import NO_DEVICE, Device
 from loraworks import outputs
-from loraworks.errors import LoraworksError, UnavailableError, error_from_code, first_line, writing_to
+from loraworks.errors import (
+    LoraworksError,
+    ModelError,
+    StorageError,
+    UnavailableError,
+    error_from_code,
+    first_line,
+    writing_to,
+)
 from loraworks.launch import Trainer
 from loraworks.paths import confine
 from loraworks.spec import Spec
@@ -43,10 +51,12 @@ class Attempt:
         self._store, self._job, self._devices, self._drain = store, job, devices, draining
         self._name = places.attempt_folder(job.id, job.attempt)
         self._mirror: Mirror | None = None
+        self._machine_is_well = True
         self._watch = Watch(job, store.settings.hang_seconds, draining, self._order)
         self._lease = Lease(store, job, self._news)
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """False if this machine was at fault."""
         about, attempt = self._lease.about, self._lease.attempt
         log.info("The attempt starts.", extra=about)
         with ExitStack() as stack:
@@ -54,6 +64,14 @@ class Attempt:
                 outcome = self._train(stack.enter_context(scratch_folder(self._store.settings.home)))
                 ending = self._ending(outcome, self._stored(outcome))
                 log.info("The attempt has ended: %s.", outcome.kind, extra=about)
+            except StorageError as error:
+                log.warning("%s", error, exc_info=error, extra=about)
+                # Once it has trained, another attempt would only fill the same storage again.
+                ending = (
+                    partial(jobs.fail, attempt=attempt, error=error)
+                    if self._mirror
+                    else self._unfit(error.message)
+                )
             except LoraworksError as error:
                 log.warning("%s", error, exc_info=error, extra=about)
                 ending = partial(jobs.fail, attempt=attempt, error=error)
@@ -63,6 +81,7 @@ class Attempt:
             if self._mirror:
                 self._mirror.close(0.5)
             self._lease.end(ending, lambda: self._drain.past(drain.RECORD))
+        return self._machine_is_well
 
     def _order(self) -> str | None:
         return self._lease.order or ("shutdown" if self._drain.past() else None)
@@ -78,8 +97,8 @@ class Attempt:
         settings, job, folder = self._store.settings, self._job, scratch / "output"
         # Links may have changed since the request was checked.
         spec = confine(Spec.parse(job.spec), settings.data_roots, copied=job.copies)
-        if self._devices[0].kind == "cpu":
-            spec = spec.model_copy(update={"device": "cpu"})
+        if (kind := self._devices[0].kind) != NO_DEVICE:  # so that it never holds one device and uses another
+            spec = spec.model_copy(update={"device": kind})
         if (uploads := self._patiently(partial(self._fetch, spec, scratch, folder))) is None:
             return Outcome("stopped")
         request: dict[str, Any] = {"kind": job.kind, "spec": spec.model_dump(mode="json"), "uploads": uploads}
@@ -89,7 +108,7 @@ class Attempt:
             "device_memory": job.device_memory,
         }
         # A job that is started again may have other data. One that is under way must not lose its steps.
-        request["may_start_over"] = not job.folder or not job.folder.startswith(f"{job.id}-")
+        request["may_start_over"] = job.progress.get("begun_by") != job.id
         environment = environment_for(self._devices, settings.device_memory)
         with writing_to(folder), (folder / outputs.LOG).open("a+b", buffering=0) as file:
             place = places.of_project(job.project_id, self._name)
@@ -101,6 +120,7 @@ class Attempt:
 
     def _fetch(self, spec: Spec, scratch: Path, folder: Path) -> dict[str, tuple[str, str]]:
         storage, job = self._store.storage, self._job
+        self._store.check_storage()
         with self._store.database.read() as session:
             uploads = places.uploads_of(session, spec)
         found = places.fetch_uploads(storage, uploads, scratch)
@@ -172,10 +192,20 @@ class Attempt:
             return partial(jobs.hand_back, attempt=attempt)
         told = outcome.event
         error = error_from_code(told["code"], told["message"], told["param"])
-        if needed := told.get("wants"):
-            had = min(device.memory_bytes for device in self._devices)
+        needed, had = told["wants"], min(device.memory_bytes for device in self._devices)
+        # A model that this job has loaded before, and a GPU that would be large enough if it were free.
+        lost_model = isinstance(error, ModelError) and self._job.progress.get("begun_by") == self._job.id
+        crowded = needed and needed < 0.8 * had and self._devices[0].kind == "cuda"
+        if told["of_machine"] or lost_model or crowded:
+            return self._unfit(error.message)
+        if needed:
             return partial(jobs.outgrow, attempt=attempt, error=error, needed=needed, had=had)
         return partial(jobs.fail, attempt=attempt, error=error)
+
+    def _unfit(self, message: str) -> Ending:
+        """The machine failed, and not the job, which may do better elsewhere or later."""
+        self._machine_is_well = False
+        return self._crash(f"its worker could not run it: {message}")
 
     def _crash(self, cause: str, for_memory: bool = False) -> Ending:
         most = self._store.settings.max_crashes

@@ -24,6 +24,7 @@ def listen(url: str, worker: Worker, bell: Bell) -> None:
                 bell.ring()  # for a worker that has room
         except StorageError as error:
             log.warning("%s", error, exc_info=error)
+            worker.look_again()
         while worker.is_full():  # as long as this task runs, Celery takes no other message
             time.sleep(0.1)
 

@@ -9,9 +9,10 @@ from contextlib import suppress
 
 from app.store import jobs, workers
 from app.store.queue import Offer
+from app.store.scratch import scratch_folder
 from app.store.tables import Job
 from app.store.upkeep import Store, Sweeper, repeat
-from loraworks.errors import StorageError
+from loraworks.errors import StorageError, writing_to
 from worker import drain
 from worker.attempt import Attempt
 from worker.devices import environment_for, find_devices
@@ -29,7 +30,7 @@ class Worker:
         self._spare = Spare(store.settings.home)
         self._busy: frozenset[str] = frozenset()
         self._claiming, self._registering = threading.Lock(), threading.Lock()
-        self._wake, self._gone = threading.Event(), False
+        self._wake, self._gone, self._lost_gpus = threading.Event(), False, False
 
     def work(self) -> None:
         """Until it is drained."""
@@ -37,7 +38,7 @@ class Worker:
         usual = 5 if settings.broker_url else 0.25 if self._store.database.is_sqlite else 1
         poll = settings.poll_seconds or min(usual, settings.lease_seconds / 4)
         repeat(self._register, settings.lease_seconds / 6)
-        Sweeper(self._store, self._wake.set).start()
+        Sweeper(self._store, self.look_again).start()
         repeat(lambda: self._poll(poll), 1)
         names = ", ".join(f"{device.kind} ({device.name})" for device in self._devices)
         log.info("The worker is ready, with %s.", names, extra={"worker": self.id})
@@ -54,13 +55,19 @@ class Worker:
     def claim_and_run(self) -> bool:
         """Start the next job, on a thread of its own. False if there is none for this worker now."""
         database = self._store.database
-        with self._claiming:
-            if self._drain.past() or len(self._busy) > len(self._devices):
+        if self._drain.past() or self._lost_gpus or len(self._busy) > len(self._devices):
+            return False
+        with database.read() as session:  # an idle worker takes no lock
+            if not (offer := self._offer()).next_job(session, offer.free(session), locked=False):
                 return False
-            offer = Offer(self.id, [*self._devices, self._desk], self._busy)
-            with database.read() as session:  # an idle worker takes no lock
-                if not offer.next_job(session, offer.free(session), locked=False):
-                    return False
+        # A worker that cannot keep a job's files must not take it from those that can.
+        self._store.check_storage()
+        with scratch_folder(self._store.settings.home) as folder, writing_to(folder):
+            (folder / "room").write_bytes(bytes(2**16))
+        with self._claiming:
+            if self._drain.past():
+                return False
+            offer = self._offer()
             with database.write() as session:
                 claimed = jobs.claim(session, offer, self._store.settings.lease_seconds)
             if claimed:
@@ -68,9 +75,15 @@ class Worker:
                 threading.Thread(target=self._run, args=claimed, daemon=True).start()
             return claimed is not None
 
+    def _offer(self) -> Offer:
+        return Offer(self.id, [*self._devices, self._desk], self._busy)
+
     def is_full(self) -> bool:
         """Whether it has no room for a job with `device: auto`."""
         return all(d.uuid in self._busy for d in self._devices if d.kind == self._devices[0].kind)
+
+    def look_again(self) -> None:
+        self._wake.set()
 
     def _poll(self, seconds: float) -> bool:
         self._wake.clear()
@@ -89,16 +102,24 @@ class Worker:
 
     def _run(self, job: Job, devices: list[workers.Device]) -> None:
         try:
-            Attempt(self._store, job, devices, self._drain, self._spare).run()
-        finally:
+            well = Attempt(self._store, job, devices, self._drain, self._spare).run()
             self._store.bell.ring()  # the job may be back in the queue
+            rested = time.monotonic() + (0 if well else self._store.settings.lease_seconds / 2)
+            while time.monotonic() < rested and not self._drain.past():  # so that another worker gets it
+                time.sleep(0.1)
+        finally:
             with self._claiming:
                 self._busy -= {device.uuid for device in devices}
             self._wake.set()
 
     def _register(self) -> None:
         settings = self._store.settings
-        self._devices = find_devices(self.id, settings.device_memory)
+        found = find_devices(self.id, settings.device_memory)
+        self._lost_gpus = self._devices[0].kind == "cuda" and found[0].kind != "cuda"
+        if self._lost_gpus:
+            log.error("The GPUs do not answer, so no job is taken.", extra={"worker": self.id})
+        else:
+            self._devices = found
         with self._registering, self._store.database.write() as session:
             if not self._gone:
                 workers.register(session, self.id, self._devices, settings.lease_seconds, self._drain.past())

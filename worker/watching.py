@@ -72,7 +72,7 @@ class Watch:
                 "phase": progress["phase"],
                 "total_steps": progress["total_steps"] or self.progress.get("total_steps"),
             }
-        return progress
+        return progress | {"begun_by": self._job.id}
 
     def _crash(self, status: int, hung: bool, kills_before: int | None, log: IO[bytes]) -> Outcome:
         # The kernel's kill looks like anyone's, but for its count. Under a cap, native code that

@@ -41,6 +41,7 @@ def migrated(patient: bool = False) -> Database:
 
 
 def _start_upkeep(store: Store) -> None:
+    repeat(store.mark_storage, 10)
     Sweeper(store).start()
     repeat(lambda: chores.do_next(store.database, store.storage), 1)
     repeat(lambda: forget_old_events(store), 600)

@@ -52,6 +52,7 @@ def store(context: Context, file: Received, idempotency_key: str | None) -> Data
     with file.path.open("rb") as stream:
         os.fsync(stream.fileno())
     file.path.chmod(0o444)
+    chores.in_case(context.database, "dataset", file.sha256)
     while True:
         context.storage.put(file.path, places.of_dataset(file.sha256))
         try:

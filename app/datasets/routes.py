@@ -74,6 +74,6 @@ def delete_dataset(id: str, context: Service) -> None:
 def report_on_data(spec: Spec, context: Service) -> dict[str, Any]:
     """What a job with this spec would learn from: shapes, rows dropped, lengths and trained tokens.
 
-    Nothing is queued, and no weights are loaded. The tokens are cached for the job.
+    Nothing is queued, and no weights are loaded.
     """
     return logic.report(context, spec)

@@ -27,7 +27,9 @@ def check_bytes(session: Session, caller: Caller, more: int = 0) -> None:
         return
     lock(session, caller.id)
     uploads = select(func.sum(Dataset.size_bytes)).where(Dataset.owner == caller.id)
-    results = select(func.sum(Job.stored_bytes)).join(Project, Project.id == Job.project_id)
+    results = select(func.sum(Job.stored_bytes + Job.copied_bytes)).join(
+        Project, Project.id == Job.project_id
+    )
     used = int(sum(session.scalar(q) or 0 for q in (uploads, results.where(Project.owner == caller.id))))
     if used + more > caller.max_stored_bytes:
         raise QuotaError(

@@ -27,7 +27,9 @@ def _collect(session: Session) -> Iterator[Metric]:
         statuses.add_metric([state], counts.get(state, 0))
     yield statuses
     yield GaugeMetricFamily("loraworks_queue_depth", "Jobs that wait for a worker.", counts.get("queued", 0))
-    wait = session.scalar(select(now() - func.min(Job.queued_at)).where(Job.state == "queued"))
+    wait = session.scalar(
+        select(now() - func.min(Job.queued_at)).where(Job.state == "queued", Job.kind == "train")
+    )
     yield GaugeMetricFamily("loraworks_queue_oldest_wait_seconds", "The oldest queued job's age.", wait or 0)
     running = session.scalars(select(Job.progress).where(Job.state == "running"))
     rate = sum(

@@ -63,7 +63,7 @@ def readiness(request: Request) -> Readiness:
         with store.database.connect() as connection:
             connection.scalar(select(Job.id).limit(1))
 
-    checks: dict[str, Callable[[], None]] = {"database": database, "storage": store.storage.check}
+    checks: dict[str, Callable[[], None]] = {"database": database, "storage": store.mark_storage}
     for name, check in checks.items():
         try:
             check()

@@ -3,12 +3,13 @@
 import secrets
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
 
 from app.context import Context
 from app.keys import limits
 from app.projects import progress
-from app.projects.copies import copy_datasets
+from app.projects.copies import copied_bytes, copy_datasets
 from app.projects.logic import check
 from app.store import chores, jobs
 from app.store.database import now
@@ -23,7 +24,9 @@ _KEPT_SECONDS = 86_400
 def create(context: Context, spec: Spec, device_memory: int | None) -> str:
     check(context, spec)
     plan_id = f"plan-{secrets.token_hex(12)}"
+    chores.in_case(context.database, "project", plan_id)
     copies = copy_datasets(context, plan_id, spec)
+    size = copied_bytes(context, copies)
     try:
         with context.database.write() as session:
             project = Project(id=plan_id, owner=context.caller.id, created_at=now())
@@ -31,7 +34,9 @@ def create(context: Context, spec: Spec, device_memory: int | None) -> str:
             session.add(project)
             session.flush()
             jobs.start_plan(session, project, copies, device_memory)
+            project.job.copied_bytes = size
             limits.check_queue(session, context.caller)
+            limits.check_bytes(session, context.caller)
     except InputError:
         chores.tidy_project(context.database, context.storage, plan_id)
         raise
@@ -39,11 +44,23 @@ def create(context: Context, spec: Spec, device_memory: int | None) -> str:
     return plan_id
 
 
+def _find(context: Context, session: Session, plan_id: str) -> Project:
+    query = select(Project).where(Project.id == plan_id, context.caller.sees(Project))
+    if (project := session.scalar(query)) and project.job.kind == "plan":
+        return project
+    raise NotFoundError(f'There is no plan "{plan_id[:100]}". Plans are kept for a day.', "id")
+
+
+def remove(context: Context, plan_id: str) -> None:
+    """A worker that is making it finds that it has lost the job, and stops."""
+    with context.database.write() as session:
+        session.execute(delete(Project).where(Project.id == _find(context, session, plan_id).id))
+        chores.add(session, "project", plan_id)
+
+
 def shown(context: Context, plan_id: str) -> dict[str, Any]:
     with context.database.read() as session:
-        query = select(Project).where(Project.id == plan_id, context.caller.sees(Project))
-        if not (project := session.scalar(query)) or project.job.kind != "plan":
-            raise NotFoundError(f'There is no plan "{plan_id[:100]}". Plans are kept for a day.', "id")
+        project = _find(context, session, plan_id)
         job, (so_far,) = project.job, progress.of_jobs(session, [project.job])
     if job.state == "failed":
         raise error_from_code(str(job.error_code), str(job.error_message))

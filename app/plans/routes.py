@@ -56,3 +56,9 @@ async def create_plan(
 def get_plan(id: str, context: Service) -> Any:
     """A plan, for a day after it was asked for. If it failed, this gives its error."""
     return logic.shown(context, id)
+
+
+@router.delete("/{id}", status_code=204)
+def delete_plan(id: str, context: Service) -> None:
+    """Withdraw a plan, whether or not it is done."""
+    logic.remove(context, id)

@@ -31,6 +31,10 @@ def copy_datasets(context: Context, project_id: str, spec: Spec) -> dict[str, st
     return copies
 
 
+def copied_bytes(context: Context, copies: dict[str, str]) -> int:
+    return sum(sum(context.storage.sizes(place).values()) for place in copies.values())
+
+
 def _files(path: Path) -> Iterator[Path]:
     if path.is_file():
         yield path

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 from app.context import Context
 from app.keys import limits
 from app.projects import progress
-from app.projects.copies import copy_datasets
+from app.projects.copies import copied_bytes, copy_datasets
 from app.store import chores, jobs, places
 from app.store.database import now
 from app.store.idempotency import made_before
@@ -120,16 +120,19 @@ def start(context: Context, project_id: str) -> dict[str, Any]:
         seen = find(context, session, project_id)
     anew = seen.job.state in ("created", "failed", "cancelled")
     copies = copy_datasets(context, seen.id, Spec.parse(seen.spec)) if anew else {}
-    spent = list(copies.values())
+    spent, size = list(copies.values()), copied_bytes(context, copies)
 
     def transition(session: Session, project: Project) -> None:
         if project.job.state in ("created", "failed", "cancelled") and not (
             anew and project.spec == seen.spec
         ):
             raise ConflictError("The project changed while it was being started. Start it again.")
+        earlier = project.job
         jobs.start(session, project, copies)
         if project.job.copies == copies and anew:
             spent[:] = seen.job.copies.values()
+            earlier.copied_bytes = 0
+            project.job.copied_bytes = size
 
     try:
         result = steer(context, project_id, transition)

@@ -5,6 +5,7 @@ A message names no job, so one that is lost or repeated is harmless: workers pol
 
 import logging
 import queue
+import ssl
 import threading
 import time
 from typing import Any
@@ -34,6 +35,8 @@ def celery_app(url: str) -> Any:
         broker_connection_max_retries=None,
         broker_transport_options=_TIMEOUTS,
     )
+    if url.startswith("rediss://") and "ssl_cert_reqs" not in url:  # kombu would trust any certificate
+        app.conf.broker_use_ssl = {"ssl_cert_reqs": ssl.CERT_REQUIRED}
     return app
 
 

@@ -17,8 +17,14 @@ from app.store.tables import Chore, Dataset, Job
 _RETRY_SECONDS = 30
 
 
-def add(session: Session, kind: Literal["project", "dataset"], subject: str) -> None:
-    session.add(Chore(kind=kind, subject=subject, due_at=now()))
+def add(session: Session, kind: Literal["project", "dataset"], subject: str, delay: float = 0) -> None:
+    session.add(Chore(kind=kind, subject=subject, due_at=now() + delay))
+
+
+def in_case(database: Database, kind: Literal["project", "dataset"], subject: str) -> None:
+    """Before storing files whose row may never be written."""
+    with database.write() as session:
+        add(session, kind, subject, delay=86_400)
 
 
 def do_next(database: Database, storage: Storage) -> bool:
@@ -56,7 +62,7 @@ def tidy_project(database: Database, storage: Storage, project_id: str) -> None:
 
 
 def tidy_dataset(database: Database, storage: Storage, sha256: str) -> None:
-    with database.write() as session:
+    with database.write(idle_seconds=300) as session:  # the lock must outlast a storage that is slow
         lock(session, sha256)  # against an equal upload that is being stored
         if session.scalar(select(Dataset.id).where(Dataset.sha256 == sha256).limit(1)) is None:
             storage.remove(places.of_dataset(sha256))

@@ -83,12 +83,12 @@ class Database:
             yield connection
 
     @contextmanager
-    def write(self) -> Iterator[Session]:
+    def write(self, idle_seconds: int = 0) -> Iterator[Session]:
         """One transaction, committed on leaving."""
         with _reported(), Session(self._writer, expire_on_commit=False) as session, session.begin():
             if not self.is_sqlite:
                 session.connection(execution_options={"isolation_level": "READ COMMITTED"}).exec_driver_sql(
-                    f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_ms}"
+                    f"SET LOCAL idle_in_transaction_session_timeout = {1000 * idle_seconds or self._idle_ms}"
                 )
             yield session
 

@@ -175,7 +175,7 @@ def instruction(session: Session, attempt: Attempt) -> str | None:
 
 
 def complete(session: Session, attempt: Attempt, result: dict[str, Any] | None = None) -> None:
-    _leave(session, attempt.holds, "completed", result=result)
+    _leave(session, attempt.holds, "completed", result=result, copied_bytes=0)
 
 
 def fail(session: Session, attempt: Attempt, error: LoraworksError) -> None:

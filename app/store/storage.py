@@ -46,17 +46,6 @@ class Storage:
     def shown(self, place: str) -> str:
         return self._at(place) if self.folder else f"s3://{self._at(place)}"
 
-    def check(self) -> None:
-        """Raises unless the folder or the bucket is there."""
-        with self._reported():
-            if self.folder:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                return
-            try:
-                self._files.call_s3("head_bucket", Bucket=self._root.partition("/")[0])
-            except FileNotFoundError:
-                raise UnavailableError("The storage's bucket does not exist. Create it.") from None
-
     def sizes(self, place: str) -> dict[str, int]:
         """Each file below a place, by its path from there."""
         start = f"{self._at(place)}/"
@@ -95,7 +84,10 @@ class Storage:
             if self.folder:
                 share(source, self.folder / place, link=not may_change)
             else:
-                self._files.put_file(str(source), self._at(place))
+                try:
+                    self._files.put_file(str(source), self._at(place))
+                except FileNotFoundError as error:
+                    raise UnavailableError("The storage's bucket does not exist. Create it.") from error
 
     def get(self, place: str, target: Path) -> None:
         """Raises `FileNotFoundError` if it is not there. The copy must not be changed."""

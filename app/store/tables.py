@@ -111,6 +111,7 @@ class Job(Base):
     state: Mapped[str] = mapped_column(default="created")
     spec: Mapped[dict[str, Any] | None]  # the project's, as it was when the job was queued
     copies: Mapped[dict[str, Any]] = mapped_column(default=dict)  # a dataset's path, to its place in storage
+    copied_bytes: Mapped[int] = mapped_column(BigInteger, default=0)
     device_memory: Mapped[int | None] = mapped_column(BigInteger)  # that a plan is to be estimated for
     result: Mapped[dict[str, Any] | None]  # of a plan
     stop_request: Mapped[str | None]  # "pause" or "cancel", while running
@@ -146,8 +147,7 @@ class Worker(Base):
     devices: Mapped[list[Any]]
     # Copied out of `devices`, so that a query can ask who could hold a job.
     device_kind: Mapped[str]  # where a job with `device: auto` goes
-    device_count: Mapped[int]  # the most that one job can have
-    device_bytes: Mapped[int] = mapped_column(BigInteger)  # of the largest
+    device_sizes: Mapped[str]  # bytes, the largest first, of those that one job can have together
     draining: Mapped[bool]
     started_at: Mapped[float]
     expires_at: Mapped[float]
@@ -192,6 +192,8 @@ class Chore(Base):
 
 
 class Counter(Base):
+    """`lost_leases`, and `pool`, a random number that this database is known by."""
+
     __tablename__ = "counters"
 
     name: Mapped[str] = mapped_column(primary_key=True)

@@ -7,14 +7,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from sqlalchemy import select
+
 from app.settings import Settings
 from app.store import jobs, places, workers
 from app.store.bell import Bell
 from app.store.database import Database
+from app.store.scratch import scratch_folder
 from app.store.storage import Storage
-from app.store.tables import Job
+from app.store.tables import Counter, Job
 from loraworks import outputs
-from loraworks.errors import StorageError
+from loraworks.errors import StorageError, UnavailableError, writing_to
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +36,24 @@ class Store:
     @classmethod
     def open(cls, settings: Settings, connections: int = 10) -> "Store":
         return cls(settings, Database(settings, connections), Storage(settings), Bell(settings))
+
+    def _mark(self) -> str:
+        with self.database.connect() as connection:
+            return f"pools/{connection.scalar(select(Counter.value).where(Counter.name == 'pool'))}"
+
+    def mark_storage(self) -> None:
+        """The API does this, so that a worker can tell its pool's storage from one that is merely empty."""
+        if self.storage.size(mark := self._mark()) is None:
+            with scratch_folder(self.settings.home) as folder, writing_to(folder):
+                (folder / "mark").write_text("A loraworks service keeps its files here.\n")
+                self.storage.put(folder / "mark", mark)
+
+    def check_storage(self) -> None:
+        if self.storage.size(self._mark()) is None:
+            raise UnavailableError(
+                f"{self.storage.shown('')} is not the storage that this pool's API uses. Check "
+                "LORAWORKS_STORAGE_URL, and that a shared folder is mounted."
+            )
 
 
 def repeat(work: Callable[[], object], seconds: float) -> None:
@@ -64,6 +85,7 @@ class Sweeper:
         self._was_away = False
 
     def start(self) -> None:
+        self._was_away = True  # this process may have been waiting for the database to come back
         repeat(self.sweep, self._store.settings.lease_seconds / 4)
 
     def sweep(self) -> None:

@@ -4,9 +4,8 @@ import socket
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
-from typing import Any
 
-from sqlalchemy import Connection, delete, func, select
+from sqlalchemy import Connection, delete, select
 from sqlalchemy.orm import Session
 
 from app.store.database import now
@@ -15,6 +14,11 @@ from loraworks.sizes import format_size
 
 NO_DEVICE = "none"  # what an estimate asks for. Each worker makes one at a time, beside its other jobs.
 _VERSION = version("loraworks")
+_SHAPES = (
+    select(Worker.device_kind, Worker.device_sizes)
+    .where(Worker.expires_at >= now(), ~Worker.draining)
+    .distinct()
+)
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,9 @@ def register(
     own = [device for device in devices if device.kind == devices[0].kind]
     worker.hostname, worker.version, worker.draining = socket.gethostname(), _VERSION, draining
     worker.devices = [asdict(device) for device in devices]
-    worker.device_kind, worker.device_bytes = own[0].kind, max(device.memory_bytes for device in own)
-    worker.device_count = max(1, sum(not device.mig for device in own))
+    sizes = sorted((device.memory_bytes for device in own if not device.mig), reverse=True)
+    sizes[:1] = [max(device.memory_bytes for device in own)]  # a MIG instance serves only a job of one device
+    worker.device_kind, worker.device_sizes = own[0].kind, " ".join(map(str, sizes))
     worker.expires_at = now() + lease_seconds
     session.add(worker)
 
@@ -59,22 +64,19 @@ def alive(session: Session) -> Sequence[Worker]:
 class Capacity:
     """What the pool's workers could hold if they were idle."""
 
-    shapes: Sequence[Any]  # kind of device, how many, and the largest's memory
+    shapes: Sequence[tuple[str, list[int]]]  # a kind of device, and a worker's sizes of it
 
     @classmethod
     def of(cls, session: Session | Connection) -> "Capacity":
-        groups = Worker.device_kind, Worker.device_count
-        query = select(*groups, func.max(Worker.device_bytes)).group_by(*groups)
-        return cls(session.execute(query.where(Worker.expires_at >= now(), ~Worker.draining)).all())
+        return cls([(kind, list(map(int, sizes.split()))) for kind, sizes in session.execute(_SHAPES)])
 
     def largest(self, device: str, count: int) -> int | None:
         """The most memory that such a job could get on each device. None if no worker has its devices."""
-        sizes = [
-            size if device in ("auto", kind) else 0  # every worker has a CPU, of a size not told here
-            for kind, most, size in self.shapes
-            if device in ("cpu", NO_DEVICE) or (device in ("auto", kind) and (count <= most or kind == "cpu"))
-        ]
-        return max(sizes, default=None)
+        found = [0] if self.shapes and device in ("cpu", NO_DEVICE) else []  # every worker has those
+        for kind, sizes in self.shapes:
+            if device in ("auto", kind):
+                found += sizes if kind == "cpu" else sizes[count - 1 : count]
+        return max(found, default=None)
 
     def lack(self, device: str, count: int, needed_bytes: int) -> str | None:
         """Why no worker will take a job, if none will."""
@@ -85,4 +87,4 @@ class Capacity:
             return None
         kind = "" if device == "auto" else f" {device}"
         size = f" of {format_size(needed_bytes)}" if needed_bytes else ""
-        return f"No worker has {count}{kind} device(s){size}. Add one, or cancel the project and change it."
+        return f"No worker has {count}{kind} device(s){size}. Add one, or stop the job and change it."

@@ -32,16 +32,17 @@ def _is_the_usual_kind(norm: Any) -> bool:
 
 
 def _forward(norm: Any, x: torch.Tensor) -> torch.Tensor:
-    return _RmsNorm.apply(x.reshape(-1, x.shape[-1]), norm.weight, norm.variance_epsilon).view(x.shape)
+    return _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-        out, normed, inverse = kernels.rms_norm(x, weight, epsilon)
+        out, normed, inverse = kernels.rms_norm(x.reshape(-1, x.shape[-1]), weight, epsilon)
         ctx.save_for_backward(normed, inverse, weight)
-        return out
+        return torch.ops.aten._unsafe_view(out, x.shape)  # nothing else has `out`, and FSDP warns of a view
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return kernels.rms_norm_backward(grad, *ctx.saved_tensors), None, None
+        rows = grad.reshape(-1, grad.shape[-1])
+        return kernels.rms_norm_backward(rows, *ctx.saved_tensors).view(grad.shape), None, None

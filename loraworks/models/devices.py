@@ -35,7 +35,9 @@ def device_kind(spec: Spec, place: Place) -> str:
     kind = next(k for k, there in present.items() if there) if spec.device == "auto" else spec.device
     if not present[kind]:
         raise SpecError(
-            f"device is {kind}, but this machine has none that torch can use. Set device=auto.", "device"
+            f"The job is for {kind}, but this machine has none that its torch can use. Set device=cpu, "
+            "or install a build of torch for it.",
+            "device",
         )
     if kind == "mps" and place.size > 1:
         raise SpecError(

@@ -63,7 +63,7 @@ def on_ranks(spec: Spec, request: dict[str, Any], reporter: Reporter) -> dict[st
 
 def _error(event: Event) -> LoraworksError:
     error = error_from_code(event["code"], event["message"], event["param"])
-    vars(error)["wants_device_bytes"] = event["wants"]
+    vars(error).update(wants_device_bytes=event["wants"], of_machine=event["of_machine"])
     return error
 
 

@@ -1,5 +1,6 @@
 """Keys, datasets, projects, jobs, workers and the tables that keep a pool in order."""
 
+import secrets
 from typing import Any
 
 import sqlalchemy as sa
@@ -71,6 +72,7 @@ def upgrade() -> None:
         _required("state", sa.Text),
         sa.Column("spec", sa.JSON),
         _required("copies", sa.JSON),
+        _required("copied_bytes", sa.BigInteger),
         sa.Column("device_memory", sa.BigInteger),
         sa.Column("result", sa.JSON),
         sa.Column("stop_request", sa.Text),
@@ -103,8 +105,7 @@ def upgrade() -> None:
         _required("version", sa.Text),
         _required("devices", sa.JSON),
         _required("device_kind", sa.Text),
-        _required("device_count", sa.Integer),
-        _required("device_bytes", sa.BigInteger),
+        _required("device_sizes", sa.Text),
         _required("draining", sa.Boolean),
         _required("started_at", sa.Double),
         _required("expires_at", sa.Double),
@@ -138,4 +139,6 @@ def upgrade() -> None:
     counters = op.create_table(
         "counters", sa.Column("name", sa.Text, primary_key=True), _required("value", sa.BigInteger)
     )
-    op.bulk_insert(counters, [{"name": "lost_leases", "value": 0}])
+    op.bulk_insert(
+        counters, [{"name": "lost_leases", "value": 0}, {"name": "pool", "value": secrets.randbits(62)}]
+    )

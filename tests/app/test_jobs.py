@@ -55,7 +55,12 @@ def test_a_stale_attempt_changes_nothing(store):
     assert (job.state, job.attempt, job.crashes, job.progress) == ("running", 2, 1, {"phase": "starting"})
     assert (store.do(jobs.instruction, stale), store.do(jobs.instruction, current)) == ("lost", None)
     assert job.lease_expires_at == pytest.approx(time.time() + 60, abs=30)
-    assert store.do(lambda session: session.scalar(select(Counter.value))) == 1
+    assert (
+        store.do(
+            lambda session: session.scalar(select(Counter.value).where(Counter.name == jobs.LOST_LEASES))
+        )
+        == 1
+    )
     events = store.do(lambda session: session.scalars(select(Event.status).order_by(Event.number)).all())
     assert events == ["queued", "running", "queued", "running"]
 

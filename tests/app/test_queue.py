@@ -89,6 +89,14 @@ def test_a_job_that_is_too_big_goes_back_for_a_larger_device_until_there_is_none
     assert store.do(lambda session: session.scalars(select(Hold)).all()) == []
 
 
+def test_a_job_for_two_devices_counts_on_the_smaller_of_them(store):
+    worker = offer(80, 24)
+    store.do(workers.register, worker.worker_id, worker.devices, 60)
+    store.queue("a", num_devices=2)
+    store.do(jobs.outgrow, store.claim(worker), DoesNotFitError("It needs 30."), 30 * GIB, 24 * GIB)
+    assert store.job().state == "failed"
+
+
 def test_the_query_and_the_choice_of_devices_agree(store):
     chance = random.Random(0)
     store.queue("a")

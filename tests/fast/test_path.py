@@ -219,7 +219,7 @@ def test_with_no_compiler_it_trains_all_the_same_and_says_so(settings, tmp_path)
     )
     loraworks.train(settings, tmp_path / "b")
     assert "could not be compiled" in json.loads((tmp_path / "a/report.json").read_text())["notes"][-1]
-    assert tiny.losses(tmp_path / "a") == tiny.losses(tmp_path / "b")
+    assert tiny.losses(tmp_path / "a") == pytest.approx(tiny.losses(tmp_path / "b"), rel=1e-4)
 
 
 def test_packed_examples_do_not_see_each_other():

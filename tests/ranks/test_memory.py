@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wide(settings, folder):
-    """About 70 MiB of activations an example, and four examples a step for each rank."""
+    """About 70 MiB of activations an example, or half that unsharded. Four a step for each rank."""
     rng, sizes = random.Random(0), {"hidden_size": 16, "intermediate_size": 4096, "num_hidden_layers": 8}
     rows = [tiny.chat(tiny.sentence(rng, 50, 50), tiny.sentence(rng, 50, 50)) for _ in range(32)]
     return settings | {
@@ -56,7 +56,7 @@ def seen(settings, wide, heavy, folder, run_cases):
         "auto": {"job": heavy, "room": 350 * MIB},
         "copied": {"job": heavy | {"parallelism": "ddp"}, "room": 350 * MIB, "plan": True},
         "fsdp": {"job": wide | {"parallelism": "fsdp"}, **squeezed},
-        "ddp": {"job": wide | {"parallelism": "ddp"}, **squeezed},
+        "ddp": {"job": wide | {"parallelism": "ddp"}, **squeezed, "leave": 100 * MIB},
     }
     return run_cases(folder, cases)
 

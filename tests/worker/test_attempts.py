@@ -202,9 +202,13 @@ def test_a_project_started_again_with_other_data_starts_over(service, job, tmp_p
     service.wait(project, step=10)
     service.act(project, "cancel")
     service.wait(project, "cancelled")
+    earlier = service.output(project).name
     changes = {"dataset_path": tiny.write_jsonl(tmp_path / "b.jsonl", tiny.conversations(9)), "max_steps": 2}
     service.http.patch(f"/projects/{project}", json=changes)
+    (trainer := service.trainer()).suspend()  # so the first attempt stores the old checkpoints, and dies
     service.act(project, "start")
+    eventually(lambda: service.output(project).name != earlier)
+    trainer.kill()
     assert service.wait(project, "completed")["current_step"] == 2
     assert "starts over: the data has changed" in service.http.get(f"/projects/{project}/logs").text
 

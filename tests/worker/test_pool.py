@@ -3,7 +3,7 @@
 import json
 import signal
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -152,6 +152,17 @@ def test_a_drained_job_and_one_whose_storage_hangs_lose_nothing(pool, too_big, s
     loraworks.train(job, tmp_path)
     assert tiny.same_tensors(pool.results(project)[0], tiny.adapter(tmp_path))
     assert "Going on from the checkpoint" in api.http.get(f"/projects/{project}/logs").text
+
+
+def test_a_worker_with_the_wrong_storage_takes_no_job(pool, too_big, settings, tmp_path):
+    api = pool.apis[0]
+    with ExitStack() as stack:
+        for worker in pool.workers:
+            stack.enter_context(frozen(worker))
+        stray, project = pool.add_worker(storage_url=tmp_path, spare_trainer=False), api.run(settings)
+        eventually(lambda: "is not the storage that this pool's API uses" in stray.log.read_text())
+        assert api.act(project, "cancel")["attempt"] == 0
+    assert stray.stop() == 0
 
 
 def test_while_the_database_is_away_the_api_says_so_and_then_recovers(pool, too_big):
