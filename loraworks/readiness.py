@@ -269,10 +269,8 @@ class Loaded:
 
     def measure_plan(self, memory_kills: int = 0) -> Plan:
         setup, order = self.setup, self.setup.order
-        tokens = int(setup.data.lengths[setup.data.train].mean() * order.per_step * order.total_steps)
-        plan = Tuner(setup.spec, self.task, self.meter, setup.ranks, order.per_step, tokens).plan(
-            memory_kills
-        )
+        sizes = order.per_step, order.total_steps, float(setup.data.lengths[setup.data.train].mean())
+        plan = Tuner(setup.spec, self.task, self.meter, setup.ranks, *sizes).plan(memory_kills)
         return replace(plan, compiled=self._repays_compiling(plan) and not memory_kills)
 
     def _repays_compiling(self, plan: Plan) -> bool:

@@ -35,6 +35,10 @@ class Example(NamedTuple):
     ids: np.ndarray
     labels: np.ndarray  # unshifted, with IGNORED where nothing is trained
 
+    def shortened(self, length: int) -> "Example":
+        """Its start, with every token trained, as a probe wants it."""
+        return Example(self.number, self.ids[:length], self.ids[:length])
+
 
 @dataclass(frozen=True)
 class Part:

@@ -14,7 +14,7 @@ from loraworks.fast.packing import row_count
 from loraworks.memory import host
 from loraworks.memory.advice import Weights, suggestions
 from loraworks.memory.tracing import Activations, trace
-from loraworks.memory.tuner import FRAGMENTATION, HEADROOM, SATURATING_TOKENS
+from loraworks.memory.tuner import FRAGMENTATION, HEADROOM, filled, saturating_tokens
 from loraworks.models.adapter import attach_adapter, check_targets
 from loraworks.models.base import skeleton
 from loraworks.models.devices import PRECISIONS, choose_precision
@@ -45,13 +45,13 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
     runtime = host.resident() + _CPU_KERNELS[half] if kind == "cpu" else _CUDA_CONTEXT_AND_LOGITS
     budget = min(device_memory, spec.memory_limit or device_memory)
 
-    def traced(count: int) -> Activations:
-        return trace(spec, config, dtype, worst[:count], spec.fast_path)
+    def traced(piece: list[Example]) -> Activations:
+        return trace(spec, config, dtype, piece, spec.fast_path)
 
-    def cost(count: int) -> int:
-        return row_count(worst[:count], not spec.dropout) if spec.fast_path else count * len(worst[0].ids)
+    def cost(piece: list[Example]) -> int:
+        return row_count(piece, not spec.dropout) if spec.fast_path else len(piece) * len(piece[0].ids)
 
-    alone, setting = traced(1), spec.use_gradient_checkpointing
+    alone, setting = traced(worst[:1]), spec.use_gradient_checkpointing
     modes = (
         ["none"]
         if spec.num_devices == 1
@@ -73,13 +73,16 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
             break
 
     pinned = None if spec.micro_batch_tokens == "auto" else spec.micro_batch_tokens
-    most = min(pinned or SATURATING_TOKENS[kind], cost(1) * room / alone.peak(checkpointed))
-    count = max(n for n in range(1, len(worst) + 1) if n == 1 or cost(n) <= most)
-    parts["activations"] = int(FRAGMENTATION * (alone if count == 1 else traced(count)).peak(checkpointed))
+    wanted = pinned or saturating_tokens(kind, worst, cost, mean_length)
+    most = min(wanted, cost(worst[:1]) * room / alone.peak(checkpointed))
+    piece = filled(worst, cost, Example.shortened, most)
+    parts["activations"] = int(
+        FRAGMENTATION * (alone if len(piece) == 1 else traced(piece)).peak(checkpointed)
+    )
     if not alone.traced:
         notes.append("The model cannot be traced, so activations are worked out from its sizes alone.")
 
-    shared = cost(count) / sum(len(example.ids) for example in worst[:count])
+    shared = cost(piece) / sum(len(example.ids) for example in piece)
     flops = _flops(config, in_layers, mean_length) * (1 + 0.5 * checkpointed / alone.layers) * shared
     rate = _SHARE_OF_MATMUL_RATE * matmul_rate(dtype) if kind == "cpu" else _GPU_FLOPS * spec.num_devices
     notes.append(f"The time assumes {rate / 1e12:.3g} TFLOP/s in use.")
@@ -90,7 +93,7 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
         "reason": f"This is an estimate, from the model's configuration: {format_size(peak)} at the peak.",
         "peak_memory_bytes": peak,
         "memory_by_part": parts,
-        "micro_batch_tokens": pinned if pinned and pinned <= most else cost(count),
+        "micro_batch_tokens": pinned if pinned and pinned <= most else cost(piece),
         "gradient_checkpointing": checkpointed > 0,
         "checkpointed_layers": checkpointed,
         "expected_seconds": steps and steps * per_step * mean_length * flops / rate,

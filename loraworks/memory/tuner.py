@@ -1,6 +1,8 @@
 """Choosing how a step is split, by running the worst real batch."""
 
 import time
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +23,7 @@ _PROBING_SHARE = 0.1  # of the job's expected time
 _PROBING_FLOOR_SECONDS = 1.0
 # Past these, a larger pass is hardly faster. A CPU's timings vary by more than splits differ, so it takes
 # the largest that fits up to here. An accelerator's are timed, and the figure is only for estimates.
-SATURATING_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}
+SATURATING_TOKENS = {"cpu": 1536, "mps": 2048, "cuda": 8192}
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,25 @@ class Probe:
     rate: float  # the examples' own tokens a second: padding counts for nothing, a shared prefix for each
 
 
+def saturating_tokens(
+    kind: str, worst: list[Any], cost: Callable[[list[Any]], int], mean_length: float
+) -> int:
+    """Room for whole examples. Past the usual size too, where they share so much that more add little."""
+    usual, step = int(SATURATING_TOKENS[kind] // mean_length * mean_length), cost(worst)
+    return step if step <= max(usual, 1.5 * cost(worst[:1])) else usual
+
+
+def filled(
+    worst: list[Any], cost: Callable[[list[Any]], int], shortened: Callable[[Any, int], Any], tokens: float
+) -> list[Any]:
+    """The worst pass of that size: the longest examples, and the start of the next."""
+    count = max(1, bisect_right(range(1, len(worst) + 1), tokens, key=lambda n: cost(worst[:n])))
+    piece, left = worst[:count], int(tokens - cost(worst[:count]))
+    if count < len(worst) and left > 1 and cost(fuller := [*piece, shortened(worst[count], left)]) <= tokens:
+        return fuller
+    return piece
+
+
 class Tuner:
     """Probes change no weight, optimiser or random state.
 
@@ -51,11 +72,18 @@ class Tuner:
     """
 
     def __init__(
-        self, spec: Spec, task: Task, meter: Meter, ranks: Ranks, per_step: int, total_tokens: int
+        self,
+        spec: Spec,
+        task: Task,
+        meter: Meter,
+        ranks: Ranks,
+        per_step: int,
+        steps: int,
+        mean_length: float,
     ) -> None:
         self._spec, self._task, self._meter, self._ranks = spec, task, meter, ranks
         self._worst = task.longest(-(-per_step // ranks.size))
-        self._total_tokens = total_tokens / ranks.size
+        self._total_tokens, self._mean_length = mean_length * per_step * steps / ranks.size, mean_length
         self._probes: list[Probe] = []
         self._idle = int(ranks.most(meter.used()))
         self._repeat = meter.device.type != "cpu"
@@ -114,17 +142,13 @@ class Tuner:
         return [self._worst[:size] for size in sizes]
 
     def _saturating(self, first: Probe) -> tuple[Probe, str]:
-        # Past the usual size too, where examples share so much that one more adds little.
-        most = min(max(SATURATING_TOKENS["cpu"], 1.5 * first.tokens), self._task.most_tokens)
-        pieces = self._pieces(most)
-        for piece in reversed(pieces):
-            if probe := self._probe_larger(piece, first):
-                if piece is not pieces[-1]:
-                    return probe, "It is the largest split that fits in memory."
-                return probe, "A larger split would take more memory and be little faster."
-        if pieces:
-            return first, "It is the largest split that fits in memory."
-        return first, "A larger split would take more memory and be little faster."
+        task, reason = self._task, "A larger split would take more memory and be little faster."
+        tokens = min(saturating_tokens("cpu", self._worst, task.cost, self._mean_length), task.most_tokens)
+        while tokens > first.tokens:
+            if probe := self._probe_larger(filled(self._worst, task.cost, task.shortened, tokens), first):
+                return probe, reason
+            tokens, reason = tokens * 2 // 3, "It is the largest split that fits in memory."
+        return first, reason
 
     def _fastest(self, first: Probe) -> tuple[Probe, str]:
         """In ascending order, since the allocator keeps what it takes."""

@@ -90,7 +90,7 @@ class CausalLanguageModelling:
         return self.data.longest(count)
 
     def shortened(self, example: Example, length: int) -> Example:
-        return Example(example.number, example.ids[:length], example.ids[:length])
+        return example.shortened(length)
 
     def length(self, example: Example) -> int:
         return len(example.ids)
