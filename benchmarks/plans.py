@@ -14,18 +14,18 @@ from benchmarks.workloads import workloads
 DISTILGPT2, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
 # Model, work, the length of a block, precision, checkpointing.
 MIXES = [
-    (runs.MODEL, "gsm8k", None, "bf16", False),
-    (runs.MODEL, "gsm8k", None, "bf16", True),
-    (runs.MODEL, "banking77", None, "bf16", False),
-    (runs.MODEL, "wikitext", 256, "no", False),
-    (runs.MODEL, "wikitext", 512, "no", True),
-    (runs.MODEL, "wikitext", 2048, "bf16", False),
     (DISTILGPT2, "gsm8k", None, "bf16", False),
     (DISTILGPT2, "wikitext", 128, "no", False),
     (DISTILGPT2, "wikitext", 1024, "no", True),
     (GPT2, "gsm8k", None, "bf16", True),
     (GPT2, "wikitext", 256, "no", False),
     (GPT2, "wikitext", 1024, "bf16", False),
+    (runs.MODEL, "gsm8k", None, "bf16", False),
+    (runs.MODEL, "gsm8k", None, "bf16", True),
+    (runs.MODEL, "banking77", None, "bf16", False),
+    (runs.MODEL, "wikitext", 256, "no", False),
+    (runs.MODEL, "wikitext", 512, "no", True),
+    (runs.MODEL, "wikitext", 2048, "bf16", False),
 ]
 
 

@@ -13,7 +13,7 @@ from loraworks.fast import kernels
 from loraworks.fast.attention import Unsupported
 from loraworks.models.adapter import ADAPTER_NAME
 
-_CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27, "meta": 2**27}
+_CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27, "meta": 2**23}  # a trace is as a CPU's
 _CACHED_LOGITS = 2**19  # on a CPU, the softmax takes as many as stay in its cache
 
 
@@ -60,7 +60,7 @@ class _ChunkedLoss(torch.autograd.Function):
         size = max(32, _CHUNK_LOGITS[hidden.device.type] // len(head.weight) // 32 * 32)
         at_once = (
             max(8, _CACHED_LOGITS // len(head.weight))
-            if hidden.device.type == "cpu" and not kernels.cross_entropy.compiled
+            if hidden.device.type in ("cpu", "meta") and not kernels.cross_entropy.compiled
             else size
         )
         total = hidden.new_zeros((), dtype=torch.float32)

@@ -26,7 +26,7 @@ from loraworks.spec import Spec
 _GPU_FLOPS = 100e12  # in use, which is between an RTX 4090's and an A100's
 _SHARE_OF_MATMUL_RATE = 0.6
 _CUDA_CONTEXT_AND_LOGITS = 2 * GIB
-_CPU_KERNELS = {True: 230 * MIB, False: 110 * MIB}  # their code and caches, in half precision or not
+_CPU_KERNELS = {True: 280 * MIB, False: 170 * MIB}  # their code and caches, in half precision or not
 _ASSUMED_LENGTH, _ASSUMED_PER_STEP = 2048, 8
 
 

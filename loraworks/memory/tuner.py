@@ -19,6 +19,7 @@ from loraworks.spec import Spec
 _CLOSE_ENOUGH = 1.03  # a larger split must be this much faster to be worth its memory
 HEADROOM = 0.92  # of the budget, since passes of varying length fragment memory
 FRAGMENTATION = 1.1  # what activations take of an allocator, against their own size
+_DRIFT = 1.05  # a run's peak against its probe's, as passes of varying length fragment memory
 _PROBING_SHARE = 0.1  # of the job's expected time
 _PROBING_FLOOR_SECONDS = 1.0
 # Past these, a larger pass is hardly faster. A CPU's timings vary by more than splits differ, so it takes
@@ -113,10 +114,10 @@ class Tuner:
             count = first.checkpointed_layers
             reason += f" For the longest example to fit, {count} of {layers} layers are checkpointed."
         self._meter.release()
+        peak = min(int(chosen.peak_memory_bytes * _DRIFT), self._meter.budget)
+        peak = max(peak, int(self._ranks.most(self._meter.highest())))
         seconds, probes = self._total_tokens / chosen.rate, [vars(probe) for probe in self._probes]
-        return Plan(
-            tokens, first.checkpointed_layers, chosen.peak_memory_bytes, seconds, reason, probes=probes
-        )
+        return Plan(tokens, first.checkpointed_layers, peak, seconds, reason, probes=probes)
 
     def _room(self) -> float:
         """For activations."""
