@@ -46,7 +46,7 @@ def suggestions(
             "use_gradient_checkpointing",
             True,
             least - alone.peak(alone.layers),
-            "Steps take about 40% longer.",
+            "Steps take longer.",
         ),
         ("micro_batch_tokens", longest, now - least, "Smaller passes, which may be slower."),
         ("max_seq_length", longest // 2, least / 2, "Longer examples lose their end."),

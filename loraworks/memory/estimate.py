@@ -26,7 +26,8 @@ from loraworks.spec import Spec
 _GPU_FLOPS = 100e12  # in use, which is between an RTX 4090's and an A100's
 _SHARE_OF_MATMUL_RATE = 0.6
 _CUDA_CONTEXT_AND_LOGITS = 2 * GIB
-_CPU_KERNELS = {True: 280 * MIB, False: 170 * MIB}  # their code and caches, in half precision or not
+_CPU_KERNELS = {True: 180 * MIB, False: 50 * MIB}  # their code and caches, in half precision or not
+_KEPT_HEAP = 90 * MIB  # what it holds idle, unless use_gradient_checkpointing is true
 _ASSUMED_LENGTH, _ASSUMED_PER_STEP = 2048, 8
 
 
@@ -43,6 +44,7 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
     worst, per_step, steps, mean_length = _work(spec, config, uploads, notes)
     half = dtype != torch.float32
     runtime = host.resident() + _CPU_KERNELS[half] if kind == "cpu" else _CUDA_CONTEXT_AND_LOGITS
+    runtime += _KEPT_HEAP if kind == "cpu" and spec.use_gradient_checkpointing is not True else 0
     budget = min(device_memory, spec.memory_limit or device_memory)
 
     def traced(piece: list[Example]) -> Activations:

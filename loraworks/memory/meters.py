@@ -110,6 +110,8 @@ class CpuMeter(Meter):
         self._allocator = Allocator()
         if spec.fast_path:
             self._allocator.keep_freed_memory(True)
+            if spec.use_gradient_checkpointing is True:  # a kept heap would lose much of what that saves
+                self._allocator.map_large_blocks()
             # oneDNN keeps a kernel for each matrix shape, and every pass has new shapes. At the default
             # of 1,024 they add over half a gigabyte. These are read at the first half-precision matmul.
             for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
