@@ -24,6 +24,8 @@ from loraworks.fast.packing import pack
 from loraworks.memory.estimate import matmul_rate
 
 HELD_OUT = 100
+# Otherwise TRL's heap grows past the cap before step 100. These change no result.
+_LEAN_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**20), **runs.FEW_KERNELS}
 
 
 def needed_flops(rows: list[dict[str, list[int]]], per_step: int) -> float:
@@ -87,7 +89,7 @@ def quality(spec: dict[str, Any]) -> None:
         job = runs.same_job(spec, "trl") | {"held_out": runs.sequences(spec, str(held_out), HELD_OUT)}
         with ThreadPoolExecutor(2) as threads:  # side by side, a thread each, since no time is compared
             mine = threads.submit(runs.ours, spec, OMP_NUM_THREADS="1")
-            theirs = threads.submit(runs.peer, job, OMP_NUM_THREADS="1")
+            theirs = threads.submit(runs.peer, job, OMP_NUM_THREADS="1", **_LEAN_HEAP)
             print(
                 f"Before training, held-out loss is {mine.result().report['eval_loss_before']:.4f}.",
                 flush=True,
