@@ -40,12 +40,14 @@ _FILL = """
 WITH made AS (
     INSERT INTO projects (id, owner, spec, created_at, job_id)
     SELECT 'proj-' || n, CASE WHEN n / 100 %% 10 = 0 THEN %(owner)s ELSE 'key-' || n %% 50 END, %(spec)s, n, n
-    FROM generate_series(%(first)s::int, %(last)s::int) n RETURNING id, job_id AS n
+    FROM generate_series(%(first)s::int, %(last)s::int) n
+    RETURNING id, owner, number, job_id AS n
 )
-INSERT INTO jobs (id, project_id, kind, state, spec, copies, copied_bytes, nice, device, num_devices,
+INSERT INTO jobs (id, project_id, owner, project_number,
+                  kind, state, spec, copies, copied_bytes, nice, device, num_devices,
                   needed_bytes, attempt, crashes, memory_kills, stored_bytes, progress, queued_at,
                   lease_expires_at)
-SELECT n, id, 'train',
+SELECT n, id, owner, number, 'train',
        CASE WHEN %(waiting)s OR n %% 100 = 0 THEN 'queued' WHEN n %% 100 = 1 THEN 'running'
             WHEN n %% 100 < 5 THEN 'failed' ELSE 'completed' END,
        %(spec)s, '{}', 0, 0, 'auto', 1, 0, 0, 0, 0, 0, %(progress)s, n, 1e12

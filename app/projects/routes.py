@@ -33,9 +33,10 @@ def list_projects(
 ) -> Any:
     """The newest first."""
     query = select(Project).join(Project.job).options(contains_eager(Project.job)).where(Job.kind == "train")
-    query = query.where(Job.state == status) if status else query
+    query = query.where(Job.state == status, context.caller.sees(Job)) if status else query
+    order = Job.project_number if status else None
     with context.database.read() as session:
-        found, more = paging.page(session, Project, query, context.caller.sees(Project), after, limit)
+        found, more = paging.page(session, Project, query, context.caller.sees(Project), after, limit, order)
         return {"data": logic.shown(context, session, found), "has_more": more}
 
 

@@ -59,7 +59,8 @@ def _move(session: Session, job: Job, states: tuple[str, ...], **values: Any) ->
 
 
 def create(session: Session, project: Project, **inherited: Any) -> Job:
-    session.add(job := Job(project_id=project.id, **inherited))
+    job = Job(project_id=project.id, project_number=project.number, owner=project.owner, **inherited)
+    session.add(job)
     session.flush()
     project.job_id = job.id
     session.flush()

@@ -13,9 +13,20 @@ Listed = TypeVar("Listed", Project, Dataset)
 
 
 def page(
-    session: Session, table: type[Listed], query: Any, visible: Any, after: str | None, limit: int
+    session: Session,
+    table: type[Listed],
+    query: Any,
+    visible: Any,
+    after: str | None,
+    limit: int,
+    order: Any = None,
 ) -> tuple[Sequence[Listed], bool]:
-    """The rows that follow the one whose id is `after`, and whether there are more."""
+    """The rows that follow the one whose id is `after`, and whether there are more.
+
+    `order` is a column that equals the table's `number`, and has an index that suits the query better.
+    Such a query has kept to `visible` rows by itself.
+    """
+    order, query = (table.number, query.where(visible)) if order is None else (order, query)
     if after is not None:
         number = session.scalar(select(table.number).where(table.id == after, visible))
         if number is None:
@@ -23,6 +34,6 @@ def page(
                 "after should be the id of the last item of the page before, but no item has that id.",
                 "after",
             )
-        query = query.where(table.number < number)
-    rows = session.scalars(query.where(visible).order_by(table.number.desc()).limit(limit + 1)).all()
+        query = query.where(order < number)
+    rows = session.scalars(query.order_by(order.desc()).limit(limit + 1)).all()
     return rows[:limit], len(rows) > limit

@@ -103,10 +103,18 @@ class ProjectDataset(Base):
 class Job(Base):
     __tablename__ = "jobs"
     # A deleted job's id is never given out again, so a stale worker cannot write to a stranger.
-    __table_args__ = (Index(None, "state", "nice", "queued_at", "id"), {"sqlite_autoincrement": True})
+    __table_args__ = (
+        Index(None, "state", "nice", "queued_at", "id"),
+        Index(None, "state", "project_number"),
+        Index(None, "owner", "state", "project_number"),
+        {"sqlite_autoincrement": True},
+    )
 
     id: Mapped[int] = mapped_column(primary_key=True)
     project_id: Mapped[str] = mapped_column(ForeignKey("projects.id", ondelete="CASCADE"), index=True)
+    # Copied from the project, so that one index serves a list by status.
+    owner: Mapped[str]
+    project_number: Mapped[int]
     kind: Mapped[str] = mapped_column(default="train")
     state: Mapped[str] = mapped_column(default="created")
     spec: Mapped[dict[str, Any] | None]  # the project's, as it was when the job was queued

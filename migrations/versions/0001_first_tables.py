@@ -68,6 +68,8 @@ def upgrade() -> None:
         "jobs",
         sa.Column("id", sa.Integer, primary_key=True),
         _required("project_id", sa.Text, _part_of("projects.id"), index=True),
+        _required("owner", sa.Text),
+        _required("project_number", sa.Integer),
         _required("kind", sa.Text),
         _required("state", sa.Text),
         sa.Column("spec", sa.JSON),
@@ -96,6 +98,8 @@ def upgrade() -> None:
         sa.Column("started_at", sa.Double),
         sa.Column("completed_at", sa.Double),
         sa.Index("ix_jobs_state_nice_queued_at_id", "state", "nice", "queued_at", "id"),
+        sa.Index("ix_jobs_state_project_number", "state", "project_number"),
+        sa.Index("ix_jobs_owner_state_project_number", "owner", "state", "project_number"),
         sqlite_autoincrement=True,
     )
     op.create_table(

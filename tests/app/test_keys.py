@@ -60,7 +60,9 @@ def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, set
             assert response.headers["www-authenticate"] == "Bearer"
         response = other.request(method, url, **body)
         if (method, path) in (("get", "/api/v1/projects"), ("get", "/api/v1/datasets")):
-            assert response.json()["data"] == []
+            assert (
+                response.json()["data"] == other.get(url, params={"status": "created"}).json()["data"] == []
+            )
         else:
             admins = re.search("keys|workers|^/metrics", path)
             refusal(response, 403 if admins else 404 if "{id}" in path else 422)
