@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint docs gpu
+.PHONY: install demo test chaos lint docs gpu
 
 install: .venv/installed
 
@@ -10,7 +10,10 @@ demo: .venv/installed
 	$(BIN)/loraworks demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not chaos"
+
+chaos: .venv/installed-dev
+	$(BIN)/pytest -m chaos tests/worker/test_chaos.py
 
 # For a bare GPU image, with no network: it uses the Python that is there, and installs nothing.
 gpu:

@@ -46,15 +46,14 @@ class Context(Store):
         return confine(spec, settings.data_roots, [] if self.caller.admin else own)
 
 
-# The guards have checked the key before any body is read. This puts it in the OpenAPI page.
-_bearer = HTTPBearer(auto_error=False, scheme_name="key", description="Needed once any key exists.")
+class _Bearer(HTTPBearer):
+    """The guards have checked the key, before any body was read. Being this puts it in the OpenAPI page."""
+
+    async def __call__(self, request: Request) -> Context:  # type: ignore[override]
+        return Context(**vars(request.app.state.store), caller=request.state.caller)
 
 
-async def _context(request: Request, _: Annotated[Any, Security(_bearer)]) -> Context:
-    return Context(**vars(request.app.state.store), caller=request.state.caller)
-
-
-Service = Annotated[Context, Depends(_context)]
+Service = Annotated[Context, Security(_Bearer(scheme_name="key", description="Needed once any key exists."))]
 
 
 async def _admin(context: Service) -> Context:

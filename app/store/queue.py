@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, and_, false, func, or_, select, tuple_
+from sqlalchemy import ColumnElement, Connection, and_, bindparam, false, func, or_, select, tuple_
 from sqlalchemy.orm import Session
 
 from app.store.database import now
@@ -14,6 +14,10 @@ from app.store.workers import Device
 
 _ORDER = Job.nice, Job.queued_at, Job.id
 _QUEUED = Job.state == "queued"
+# Built once, since every poll of a queued job runs it.
+_AHEAD = select(func.count()).where(
+    _QUEUED, tuple_(*_ORDER) < tuple_(*(bindparam(c.key, type_=c.type) for c in _ORDER))
+)
 
 
 def positions(session: Session | Connection, jobs: Sequence[Any]) -> dict[int, int]:
@@ -21,10 +25,13 @@ def positions(session: Session | Connection, jobs: Sequence[Any]) -> dict[int, i
     turns = sorted((job.nice, job.queued_at, job.id) for job in jobs if job.state == "queued")
     if not turns:
         return {}
-    turn = tuple_(*_ORDER)
-    ahead = session.scalar(select(func.count()).where(_QUEUED, turn < turns[0])) or 0
+    ahead = (
+        session.scalar(_AHEAD, {column.key: value for column, value in zip(_ORDER, turns[0], strict=True)})
+        or 0
+    )
     if len(turns) == 1:
         return {turns[0][2]: ahead + 1}
+    turn = tuple_(*_ORDER)
     span = session.scalars(
         select(Job.id).where(_QUEUED, turn >= turns[0], turn <= turns[-1]).order_by(*_ORDER)
     )

@@ -14,6 +14,7 @@ from loraworks.data.report import data_report
 from loraworks.data.tokenizing import Encoder
 from loraworks.engine.reporting import Tracker
 from loraworks.models.vocabulary import load_vocabulary
+from loraworks.ranks.group import ALONE
 from loraworks.readiness import Setup
 from tests import tiny
 from tests.data.samples import read
@@ -23,7 +24,9 @@ from tests.data.samples import read
 def setup(llama, tmp_path):
     def run(rows=None, **settings):
         data = {"dataset_path": tiny.write_jsonl(tmp_path / "a.jsonl", rows)} if rows else {}
-        return Setup(Spec.parse({"base_model": llama} | data | settings), {}, Tracker(lambda progress: None))
+        return Setup(
+            Spec.parse({"base_model": llama} | data | settings), {}, Tracker(lambda progress: None), ALONE
+        )
 
     return run
 

@@ -15,6 +15,7 @@ import loraworks
 from loraworks.engine.reporting import Stopped
 from loraworks.memory.host import resident
 from loraworks.run import run_training
+from loraworks.work import import_everything
 
 RANK = int(os.environ["RANK"])
 gc.freeze()  # a job collects several times, and most of that time goes on what is imported
@@ -62,6 +63,7 @@ def run(case, output):
         ballast.clear()
 
 
+import_everything()
 folder = Path(sys.argv[1])
 for name, case in json.loads((folder / "cases.json").read_text()).items():
     # As on machines that share no disk, the other ranks' output path leads nowhere.

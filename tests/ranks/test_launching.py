@@ -99,10 +99,11 @@ def test_ranks_do_not_outlive_a_killed_trainer(job, tmp_path):
 
 
 def test_the_library_starts_ranks_and_raises_their_error(job, tmp_path):
+    before = set(psutil.Process().children())
     broken = tiny.write_jsonl(tmp_path / "a.jsonl", [{"messages": [{"role": "agent", "content": "a"}]}])
     with pytest.raises(DataError, match="agent"):
         loraworks.train(job | {"num_devices": 2, "dataset_path": broken}, tmp_path / "run")
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= before
 
 
 def test_the_command_runs_on_two_nodes_that_share_no_folder(job, tmp_path, torchrun, assert_as_on_one_device):
@@ -125,7 +126,7 @@ def test_the_command_runs_on_two_nodes_that_share_no_folder(job, tmp_path, torch
             "just to start",
             marks=pytest.mark.skipif(psutil.virtual_memory().total > 2**37, reason="they might all fit"),
         ),
-        ({"num_devices": torch.cuda.device_count() + 2, "device": "cuda"}, "CUDA devices|device is cuda"),
+        ({"num_devices": torch.cuda.device_count() + 2, "device": "cuda"}, "CUDA devices|is for cuda"),
     ],
 )
 def test_devices_that_cannot_be_used_are_refused(job, change, words):
