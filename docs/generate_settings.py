@@ -5,11 +5,21 @@ import json
 from pydantic import BaseModel
 
 from app.settings import Settings
-from loraworks.spec import Columns, Curriculum, Dataset, DataSpec, Filter, Spec
+from loraworks.spec import (
+    Columns,
+    Curriculum,
+    Dataset,
+    DataSpec,
+    EarlyStopping,
+    Evaluation,
+    Filter,
+    Head,
+    Spec,
+)
 
 HEAD = """# Settings
 
-<!-- Written by `make docs` from loraworks/spec.py and app/settings.py. -->
+<!-- Written by `make docs` from loraworks/spec/ and app/settings.py. -->
 
 One spec is the YAML file, the body of `POST /api/v1/projects` and the argument of `loraworks.train`.
 Only `base_model` and the data are required. An unknown field is refused.
@@ -29,7 +39,7 @@ def table(
             default = properties[name].get("default")
             shown = "" if default in (None, [], {}) else f"`{json.dumps(default).replace(chr(34), '')}`"
             choices = ", ".join(f"`{choice}`" for choice in properties[name].get("enum", ()))
-            meaning = f"{field.description} One of {choices}." if choices else field.description
+            meaning = " ".join(field.description.split()) + (f" One of {choices}." if choices else "")
             label = (prefix + name).upper() if model is Settings else prefix + name
             lines.append(f"| `{label}` | {'required' if field.is_required() else shown} | {meaning} |")
     return "\n".join(lines)
@@ -44,6 +54,9 @@ if __name__ == "__main__":
         table("Filter", Filter, prefix="filter."),
         table("Curriculum", Curriculum, prefix="curriculum."),
         table("An entry of `datasets`", Dataset),
+        table("An entry of `heads`", Head),
+        table("An entry of `evaluations`", Evaluation),
+        table("Early stopping", EarlyStopping, prefix="early_stopping."),
         table("The service's environment", Settings, prefix="loraworks_"),
         sep="\n\n",
     )

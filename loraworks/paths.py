@@ -30,11 +30,12 @@ def map_paths(settings: dict[str, Any], change: Callable[[str, str], str]) -> di
             return group
         return group | {k: change(group[k], prefix + k) for k in keys if isinstance(group.get(k), str)}
 
-    result = changed(settings, ("base_model", "dataset_path", "eval_dataset_path", "dataset_name"))
-    if isinstance(mix := result.get("datasets"), list):
-        result["datasets"] = [
-            changed(entry, ("path", "name"), f"datasets.{i}.") for i, entry in enumerate(mix)
-        ]
+    result = changed(
+        settings, ("base_model", "dataset_path", "eval_dataset_path", "dataset_name", "initial_adapter")
+    )
+    for group, keys in (("datasets", ("path", "name")), ("evaluations", ("path",))):
+        if isinstance(entries := result.get(group), list):
+            result[group] = [changed(entry, keys, f"{group}.{i}.") for i, entry in enumerate(entries)]
     return result
 
 
@@ -54,12 +55,12 @@ def confine(
         )
 
     def resolve(value: str, param: str) -> str:
-        if value in copied and param != "base_model":
+        if value in copied and param not in ("base_model", "initial_adapter"):
             return value
         # The working folder comes last, so that a file there cannot pass as a name on the hub.
         path = next((folder / value for folder in (*roots, Path.cwd()) if exists(folder / value)), None)
-        may_be_on_hub = not param.endswith("path") and HUB_ID.fullmatch(value)
-        if path is None and (may_be_on_hub or value in HUB_SHORTHANDS):
+        may_be_on_hub = not param.endswith(("path", "adapter")) and HUB_ID.fullmatch(value)
+        if path is None and (may_be_on_hub or (value in HUB_SHORTHANDS and param != "initial_adapter")):
             return value
         path = path or roots[0] / value
         # Whether an outside path exists is not the caller's to learn, so this comes first.

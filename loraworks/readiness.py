@@ -16,7 +16,7 @@ from loraworks.data.prepare import Prepared, prepare
 from loraworks.data.reading import refuse_preferences
 from loraworks.data.report import data_report
 from loraworks.data.sources import Uploads
-from loraworks.engine.reporting import Tracker
+from loraworks.engine.reporting import Reporting
 from loraworks.errors import DataError, SpecError
 from loraworks.export.samples import encode_prompts
 from loraworks.fast.check import Choice
@@ -60,10 +60,10 @@ _LOCAL = {"base_model", "dataset_path", "eval_dataset_path", "datasets", "memory
 class Setup:
     """What is known before any weight is loaded. Faults in the spec and the data show here."""
 
-    def __init__(self, spec: Spec, uploads: Uploads, tracker: Tracker, ranks: Ranks) -> None:
+    def __init__(self, spec: Spec, uploads: Uploads, reporting: Reporting, ranks: Ranks) -> None:
         spec = placed(spec, ranks.place)
-        self.asked, self._tracker, self.ranks = spec, tracker, ranks
-        tracker.update(phase="preparing")
+        self.asked, self._reporting, self.ranks = spec, reporting, ranks
+        reporting.update(phase="preparing")
         self.device = choose_device(spec, ranks.place)
         vocabulary = load_vocabulary(spec.base_model)
         empty = skeleton(spec.base_model, vocabulary.config)
@@ -99,7 +99,7 @@ class Setup:
                 f"A step has {self.order.per_step} examples, too few for {ranks.size} devices to have one "
                 "each. Raise batch_size to use them all."
             )
-        tracker.update(total_steps=self.order.total_steps)
+        reporting.update(total_steps=self.order.total_steps)
 
     def _settled(self) -> Spec:
         order, held_out = self.order, len(self.data.held_out)
@@ -159,7 +159,7 @@ class Setup:
             # One plan serves all ranks, so it is made for the one with least room.
             meter.budget, meter.limited = min(ranks.gather((meter.budget, meter.limited)))
             self.meter = meter
-            self._tracker.update(phase="loading")
+            self._reporting.update(phase="loading")
             weights, before = (
                 sum(self.weights().parts(self.spec, self.dtype).values()),
                 int(ranks.most(meter.used())),
@@ -180,7 +180,7 @@ class Setup:
         self.trainable_parameters, self.total_parameters = task.model.get_nb_trainable_parameters()
         task.lay_out_weights()  # outside the cap, which would count a weight both in its file and here
         meter.release()
-        self._tracker.update(phase="checking")
+        self._reporting.update(phase="checking")
 
         def check() -> Choice:
             choice = meter.capped(task.choose_path)

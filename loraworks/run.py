@@ -17,7 +17,7 @@ from loraworks.data.report import held_out_rows
 from loraworks.data.sources import Uploads
 from loraworks.engine.checkpoints import Checkpoint, Checkpoints, found_by_first
 from loraworks.engine.loop import Loop, Totals, perplexity
-from loraworks.engine.reporting import Reporter, Tracker, Verdict
+from loraworks.engine.reporting import Reporter, Reporting, Verdict
 from loraworks.engine.stepper import Stepper
 from loraworks.errors import ConflictError, DoesNotFitError, LoraworksError, writing_to
 from loraworks.export.adapter import export_adapter
@@ -75,7 +75,7 @@ def run_planning(spec: Spec, uploads: Uploads, device_memory: int | None) -> dic
 
     ranks = join(spec)
     with ranks.together():
-        setup = Setup(spec, uploads, Tracker(lambda progress: None), ranks)
+        setup = Setup(spec, uploads, Reporting(lambda progress: None), ranks)
         try:
             return setup.with_fallback(measure) | {"notes": setup.notes}
         except Shortfall as error:
@@ -104,13 +104,13 @@ def run_training(
 
     def run() -> dict[str, Any]:
         started = time.monotonic()
-        setup = Setup(spec, uploads or {}, tracker, ranks)
+        setup = Setup(spec, uploads or {}, reporting, ranks)
         return setup.with_fallback(
-            lambda: _run(setup, output, tracker, started, memory_kills, may_start_over)
+            lambda: _run(setup, output, reporting, started, memory_kills, may_start_over)
         )
 
     ranks = join(spec)
-    tracker = Tracker(_agreed(reporter, ranks))
+    reporting = Reporting(_agreed(reporter, ranks))
     with ranks.together(), writing_to(output), _owning(output, resume) if ranks.first else nullcontext():
         if (report := unless_out_of_memory(run)) is None:
             raise DoesNotFitError(
@@ -125,7 +125,7 @@ def _agreed(reporter: Reporter, ranks: Ranks) -> Reporter:
 
 
 def _run(
-    setup: Setup, output: Path, tracker: Tracker, started: float, memory_kills: int, may_start_over: bool
+    setup: Setup, output: Path, reporting: Reporting, started: float, memory_kills: int, may_start_over: bool
 ) -> dict[str, Any]:
     ranks = setup.ranks
     start = found_by_first(ranks, lambda: _starting_point(setup, Checkpoints(output), may_start_over))
@@ -135,7 +135,7 @@ def _run(
         )
 
     with setup.loaded() as loaded:
-        tracker.update(phase="planning")
+        reporting.update(phase="planning")
         conditions = loaded.conditions(memory_kills)
         stored = Plan(**start.state["plan"]) if start and start.state["conditions"] == conditions else None
         plan = loaded.compiled(stored or loaded.measure_plan(memory_kills))
@@ -161,16 +161,16 @@ def _run(
             held_out,
             loaded.meter,
             ranks,
-            tracker,
+            reporting,
             output,
             identity,
         ).run(start)
         stepper.optimizer.state.clear()
         loaded.meter.release()
 
-        tracker.update(phase="exporting", eta_seconds=None)
+        reporting.update(phase="exporting", eta_seconds=None)
         result = on_kernel_thread(lambda: _export(loaded, totals, output))
-        tracker.update((), eval_loss=result["eval_loss_after"])
+        reporting.update((), eval_loss=result["eval_loss_after"])
         report = {
             "format_version": REPORT_FORMAT,
             "spec": setup.spec.model_dump(mode="json"),

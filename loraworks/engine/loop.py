@@ -15,7 +15,7 @@ from loraworks import outputs
 from loraworks.data.order import Order
 from loraworks.engine.checkpoints import Checkpoint, Checkpoints
 from loraworks.engine.optimizers import learning_rate, optimizer_state, restore_optimizer
-from loraworks.engine.reporting import Stopped, Tracker
+from loraworks.engine.reporting import Reporting, Stopped
 from loraworks.engine.stepper import Stepper
 from loraworks.engine.task import Task
 from loraworks.errors import TrainingError
@@ -56,7 +56,7 @@ class Loop:
     held_out: Sequence[int]
     meter: Meter
     ranks: Ranks
-    tracker: Tracker
+    reporting: Reporting
     output: Path
     identity: dict[str, Any]  # stored with each checkpoint, for whoever resumes it
 
@@ -95,8 +95,8 @@ class Loop:
             if len(self.held_out) and self.totals.step == self.order.total_steps:
                 self._evaluate(self.totals.step)  # the run may have been shortened to end here
         elif len(self.held_out):
-            self.tracker.update(phase="evaluating")
-            loss = self.stepper.evaluate(self.held_out, self.tracker.update)
+            self.reporting.update(phase="evaluating")
+            loss = self.stepper.evaluate(self.held_out, self.reporting.update)
             self.totals.eval_loss_before = self.totals.eval_loss = loss
             log.info("Before training: held-out loss %.4f, perplexity %.2f.", loss, perplexity(loss))
         self._report()
@@ -105,7 +105,7 @@ class Loop:
         totals, rate = self.totals, learning_rate(self.spec, step, self.order.total_steps)
         self.meter.mark()
         started = time.perf_counter()
-        result = self.stepper.step(self.order.examples(step).tolist(), step, rate, self.tracker.update)
+        result = self.stepper.step(self.order.examples(step).tolist(), step, rate, self.reporting.update)
         seconds, memory = time.perf_counter() - started, int(self.ranks.most(self.meter.peak()))
 
         totals.step, totals.loss = step, result.loss
@@ -147,10 +147,10 @@ class Loop:
 
     def _evaluate(self, step: int) -> dict[str, float]:
         # The result belongs on this step's line, so a pause waits for it.
-        self.tracker.update(("cancel",), phase="evaluating")
+        self.reporting.update(("cancel",), phase="evaluating")
         totals = self.totals
         totals.eval_loss = loss = self.stepper.evaluate(
-            self.held_out, lambda: self.tracker.update(("cancel",))
+            self.held_out, lambda: self.reporting.update(("cancel",))
         )
         if (
             loss < (math.inf if totals.best_eval_loss is None else totals.best_eval_loss)
@@ -181,7 +181,7 @@ class Loop:
                 "tokens_per_second": tokens / seconds,
                 "eta_seconds": seconds / len(self._recent) * (last - totals.step),
             }
-        self.tracker.update(
+        self.reporting.update(
             (),  # a stop is obeyed before the next pass, where it is checkpointed
             phase="training",
             progress=totals.step / last,

@@ -32,7 +32,7 @@ class Stopped(BaseException):
         self.verdict = verdict
 
 
-class Tracker:
+class Reporting:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self.now = Progress()

@@ -1,0 +1,21 @@
+"""The one spec: the YAML file, the request body, the stored row and the library's argument."""
+
+from loraworks.spec.data import Columns, Curriculum, Dataset, DataSpec, Filter, Head
+from loraworks.spec.evaluation import EarlyStopping, Evaluation
+from loraworks.spec.fields import Size, device_size, spec_error
+from loraworks.spec.job import Spec
+
+__all__ = [
+    "Columns",
+    "Curriculum",
+    "DataSpec",
+    "Dataset",
+    "EarlyStopping",
+    "Evaluation",
+    "Filter",
+    "Head",
+    "Size",
+    "Spec",
+    "device_size",
+    "spec_error",
+]

@@ -1,0 +1,291 @@
+"""The part of the spec that says what is learnt from."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from loraworks.spec.fields import (
+    AutoCount,
+    Column,
+    Count,
+    FieldError,
+    Fraction,
+    Group,
+    Label,
+    Name,
+    Number,
+    Positive,
+    Role,
+    Text,
+    Whole,
+    expect,
+    refuse_repeats,
+    spec_error,
+)
+
+
+class Columns(Group):
+    """Which column plays which part. Positions count from 1, for a table with no header."""
+
+    prompt: Column | None = None
+    """The user's turn."""
+    completion: Column | None = None
+    """The answer to learn."""
+    input: Column | None = None
+    """Context, added to the prompt after a blank line."""
+    system: Column | None = None
+    """The system turn."""
+    history: Column | None = None
+    """Earlier turns, as `[user, assistant]` pairs."""
+    reasoning: Column | None = None
+    """The reasoning that leads to the answer."""
+    messages: Column | None = None
+    """A whole conversation."""
+    tools: Column | None = None
+    """The tools that a conversation may call."""
+    text: Column | None = None
+    """Plain text, or a transcript."""
+    chosen: Column | None = None
+    """The better answer of a preference pair."""
+    rejected: Column | None = None
+    """The worse answer of a preference pair."""
+    input_ids: Column | None = None
+    """Token ids."""
+    labels: Column | None = None
+    """The ids again, with -100 where nothing is trained."""
+    attention_mask: Column | None = None
+    """0 for padding."""
+
+
+class Filter(Group):
+    """Rules that drop rows from the training data. The report counts each."""
+
+    min_chars: Count | None = None
+    """Drop rows with fewer characters, over all their turns."""
+    max_chars: Count | None = None
+    """Drop rows with more characters, over all their turns."""
+    drop_duplicates: bool = False
+    """Keep only the first of rows that are equal but for case and spacing."""
+    max_repetition: Fraction | None = None
+    """Drop rows in whose answer more than this share of word triples repeat an earlier one."""
+    score_column: Column | None = None
+    """A column of numbers, for `min_score`."""
+    min_score: Number | None = None
+    """Drop rows whose score is lower."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.score_column is None) != (self.min_score is None):
+            raise FieldError("score_column", "and min_score go together. Set both.")
+        if self.min_chars and self.max_chars and self.min_chars > self.max_chars:
+            raise FieldError("min_chars", "is above max_chars, so no row could pass.")
+        return self
+
+
+class Curriculum(Group):
+    """Train on easy examples first."""
+
+    difficulty_column: Column | None = None
+    """A column of numbers, low for easy. Without it, shorter is easier."""
+    stages: Annotated[int, Field(ge=2, le=1000)] = 3
+    """How many bands of difficulty the run goes through."""
+
+
+class Dataset(Group):
+    """One dataset of a mix. Give one of `path`, `id` and `name`."""
+
+    path: Name | None = None
+    """As `dataset_path`."""
+    id: Name | None = None
+    """As `dataset_id`."""
+    name: Name | None = None
+    """As `dataset_name`."""
+    config: Name | None = None
+    """As `dataset_config`."""
+    split: Name | None = None
+    """As `dataset_split`."""
+    columns: Columns | None = None
+    """Replaces `columns` for this dataset."""
+    weight: Positive | None = None
+    """Its share of each epoch's examples, against the other weights. Set it on all or on none."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(value is not None for value in (self.path, self.id, self.name)) != 1:
+            raise ValueError("should have exactly one of path, id and name")
+        return self
+
+
+class Head(Group):
+    """An output that is trained on a column of labels. A row with no label adds nothing to its loss."""
+
+    name: Label
+    """What the metrics and the export call it."""
+    kind: Literal["classification", "multi_label", "regression", "vector"]
+    """One label, any number of labels, a number, or a list of numbers."""
+    column: Column
+    """The column with its labels."""
+    weight: Positive = 1
+    """Multiplies its loss."""
+    level: Literal["example", "token"] = "example"
+    """With `token`, a cell is a list: a label for each word of a text, or for each of `input_ids`."""
+    pooling: Literal["auto", "prompt", "last", "first", "mean"] = "auto"
+    """What it reads of an example. `auto` is `mean` on an encoder, and else `prompt`:
+    the last token before the last answer."""
+    labels: Annotated[list[Name], Field(min_length=1, max_length=100_000)] | None = None
+    """The labels, in order; a cell may then hold an index from 0. Without it, those of the training data."""
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _hyphen(cls, value: Any) -> Any:
+        return "multi_label" if value == "multi-label" else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.name in ("next_token", "router", "preference"):
+            raise FieldError("name", f"cannot be {self.name}, which is another loss's name.")
+        if self.labels and not self.has_labels:
+            raise FieldError("labels", f"does not apply to the kind {self.kind}. Leave it out.")
+        if self.labels and len(set(self.labels)) < len(self.labels):
+            raise FieldError("labels", "has a label twice.")
+        if self.level == "token" and self.pooling != "auto":
+            raise FieldError("pooling", "does not apply to level=token, which reads each token.")
+        return self
+
+    @property
+    def has_labels(self) -> bool:
+        return self.kind in ("classification", "multi_label")
+
+
+class DataSpec(Group):
+    """The part of the spec that says what is learnt from. `loraworks data` needs no more."""
+
+    dataset_path: Name | None = None
+    """A file, archive or folder. Through the API it must lie inside the server's data roots."""
+    dataset_id: Name | None = None
+    """The id of an upload to `POST /api/v1/datasets`."""
+    dataset_name: Name | None = None
+    """A hub dataset as `owner/name`, or `wikitext`."""
+    dataset_config: Name | None = None
+    """The hub dataset's configuration."""
+    dataset_split: Name | None = None
+    """The split of a hub or `save_to_disk` dataset; `train` if unset."""
+    datasets: Annotated[list[Dataset], Field(min_length=1, max_length=100)] | None = None
+    """Several datasets, mixed by weight."""
+    eval_dataset_path: Name | None = None
+    """Held-out data of its own, in place of a split."""
+    eval_dataset_id: Name | None = None
+    """The same, from an upload."""
+    eval_fraction: Annotated[Literal["auto"] | Fraction, expect('"auto" or a number from 0 to below 1')] = (
+        "auto"
+    )
+    """The share held out; 0 turns the split off. `auto` is a tenth, and at most 200 examples."""
+    columns: Columns | None = None
+    """Overrides the shape that is detected."""
+    roles: Annotated[dict[Name, Role], Field(max_length=100)] = {}
+    """Maps the data's role names to `system`, `user`, `assistant` or `tool`."""
+    encoding: Name | None = None
+    """The encoding of text files that are not UTF-8 and have no byte-order mark."""
+    user_marker: Name | None = None
+    """With `assistant_marker`, reads text as a transcript. What starts a user's turn."""
+    assistant_marker: Name | None = None
+    """What starts an assistant's turn in a transcript."""
+    skip_invalid_rows: bool = False
+    """Drop and count bad rows, which are otherwise an error."""
+    system_prompt: Text | None = None
+    """A system turn for every conversation that has none."""
+    chat_template: Text | None = None
+    """Jinja text that replaces the model's chat template."""
+    train_on: Literal["assistant", "last_assistant", "all"] = "assistant"
+    """Which turns of a conversation are trained."""
+    max_seq_length: AutoCount = "auto"
+    """The longest sequence, in tokens. `auto` is the model's context, and at most 8,192."""
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    """What happens to a longer conversation."""
+    block_size: AutoCount = "auto"
+    """Plain text is cut into blocks of this many tokens. `auto` is 1,024, or `max_seq_length` if less."""
+    heads: Annotated[list[Head], Field(max_length=64)] = []
+    """Outputs that are trained beside the next token, or without it."""
+    new_tokens: Annotated[list[Name], Field(max_length=10_000)] = []
+    """Tokens to add to the vocabulary. Of the embeddings, only their rows are trained."""
+    filter: Filter | None = None
+    """A quality filter."""
+    curriculum: Curriculum | None = None
+    """An order from easy to hard."""
+    shuffle: bool = True
+    """Shuffle the examples anew in each epoch."""
+    seed: Whole = 42
+    """Seeds the split, the order, the adapter's first weights and its dropout."""
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        """Validate settings, raising `SpecError` with every fault named."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise spec_error(error.errors()) from None
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, UnicodeError):
+            raise ValueError("should be an encoding such as cp1251 or shift_jis") from None
+        return name
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        sources = [n for n in ("dataset_path", "dataset_id", "dataset_name", "datasets") if getattr(self, n)]
+        if not sources:
+            raise FieldError("dataset_path", "is missing. Set it, or dataset_id, dataset_name or datasets.")
+        held_out = [n for n in ("eval_dataset_path", "eval_dataset_id") if getattr(self, n)]
+        held_out += ["eval_fraction"] if self.eval_fraction not in ("auto", 0) else []
+        for names in (sources, held_out):
+            if len(names) > 1:
+                raise FieldError(names[0], f"and {names[1]} cannot go together. Keep one.")
+        for name in ("dataset_config", "dataset_split") if self.datasets else ():
+            if getattr(self, name):
+                raise FieldError(name, "does not apply to a mix. Set it on the entry in datasets.")
+        if len({entry.weight is None for entry in self.datasets or ()}) > 1:
+            raise FieldError("datasets", "needs a weight on every entry, or on none.")
+        if (self.user_marker is None) != (self.assistant_marker is None):
+            raise FieldError("user_marker", "and assistant_marker go together. Set both.")
+        if self.user_marker and len({self.user_marker.strip(), str(self.assistant_marker).strip(), ""}) < 3:
+            raise FieldError("user_marker", "and assistant_marker must differ, and not be blank.")
+        for name in ("max_seq_length", "block_size"):
+            if getattr(self, name) != "auto" and getattr(self, name) < 4:
+                raise FieldError(name, "should be at least 4 tokens.")
+        refuse_repeats("heads", [head.name for head in self.heads])
+        refuse_repeats("new_tokens", self.new_tokens)
+        if self.heads and self.block_size != "auto":
+            raise FieldError("block_size", "cannot go with heads, whose texts are not cut into blocks.")
+        return self
+
+    def training_datasets(self) -> list[Dataset]:
+        """The training data as a mix, however it was given."""
+        return self.datasets or [
+            Dataset(
+                path=self.dataset_path,
+                id=self.dataset_id,
+                name=self.dataset_name,
+                config=self.dataset_config,
+                split=self.dataset_split,
+            )
+        ]
+
+    def eval_dataset(self) -> Dataset | None:
+        if self.eval_dataset_path or self.eval_dataset_id:
+            return Dataset(path=self.eval_dataset_path, id=self.eval_dataset_id)
+        return None
+
+    def all_datasets(self) -> Iterator[Dataset]:
+        yield from self.training_datasets()
+        if held_out := self.eval_dataset():
+            yield held_out

@@ -1,0 +1,135 @@
+"""The types of the spec's fields, and the wording of their faults."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from loraworks.errors import SpecError, did_you_mean
+from loraworks.sizes import parse_size
+
+
+def not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("should not contain a NUL character")
+    return value
+
+
+def expect(wanted: str) -> WrapValidator:
+    """One message for a union, where pydantic would give one for each branch."""
+
+    def check(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"should be {wanted}") from None
+
+    return WrapValidator(check)
+
+
+# The bounds come before the validator in each alias, so that they reach the JSON schema.
+Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(not_bool)]
+Whole = Annotated[int, Field(ge=0, le=2**32 - 1), BeforeValidator(not_bool)]
+Number = Annotated[float, BeforeValidator(not_bool)]
+Positive = Annotated[float, Field(gt=0, le=10**6), BeforeValidator(not_bool)]
+NonNegative = Annotated[float, Field(ge=0, le=10**6), BeforeValidator(not_bool)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(not_bool)]
+Size = Annotated[
+    int,
+    Field(ge=1, le=2**60),
+    BeforeValidator(not_bool),
+    BeforeValidator(lambda value: parse_size(value) if isinstance(value, str) else value, int | str),
+]
+Name = Annotated[str, Field(min_length=1, max_length=1024), BeforeValidator(_as_text)]
+Label = Annotated[
+    str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"), expect("a name of letters, digits, _ and -")
+]
+Rank = Annotated[int, Field(ge=1, le=4096), BeforeValidator(not_bool)]
+Text = Annotated[str, Field(min_length=1, max_length=200_000)]
+AutoCount = Annotated[Literal["auto"] | Count, expect('"auto" or a whole number from 1 to 1,000,000,000')]
+Column = Annotated[Count | Name, Field(union_mode="smart"), expect("a column's name, or its position from 1")]
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, data: Any) -> Any:
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields:
+                hint = did_you_mean(str(key), cls.model_fields)
+                raise FieldError(str(key)[:100], f"is not a setting.{hint or ' See docs/settings.md.'}")
+        return data
+
+
+class FieldError(ValueError):
+    """A fault that a whole group finds, but that one field has to fix."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(problem)
+        self.field = field
+
+
+def refuse_repeats(field: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise FieldError(field, f'has "{name}" twice. Each needs a name of its own.')
+
+
+def device_size(size: object) -> int:
+    try:
+        return TypeAdapter(Size).validate_python(size)
+    except ValidationError as error:
+        raise spec_error([fault | {"loc": ("device_memory",)} for fault in error.errors()]) from None
+
+
+def spec_error(faults: list[Any]) -> SpecError:
+    """Pydantic's list of faults, as sentences that start with the setting's name."""
+    params, sentences = [], []
+    for fault in faults[:20]:
+        cause = fault.get("ctx", {}).get("error")
+        path = [*fault["loc"], cause.field] if isinstance(cause, FieldError) else fault["loc"]
+        param = ".".join(map(str, path))
+        if isinstance(cause, FieldError):
+            problem = str(cause)
+        elif fault["type"] == "missing":
+            problem = "is required."
+        else:
+            wanted = str(cause) if isinstance(cause, ValueError) else fault["msg"]
+            if fault["type"] in ("model_type", "model_attributes_type"):
+                wanted = "should be a mapping of settings"
+            problem = f"{wanted.removeprefix('Input ')}, but it is {_shown(fault.get('input'))}."
+        params.append(param)
+        sentences.append(f"{param or 'The spec'} {problem}")
+    return SpecError(" ".join(sentences).encode(errors="replace").decode(), params[0] or None)
+
+
+def _shown(value: object) -> str:
+    return repr(value)[:80] if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"

@@ -1,0 +1,268 @@
+"""A whole job's settings, and which of them cannot go together."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from loraworks.spec.data import Dataset, DataSpec, Head
+from loraworks.spec.evaluation import EarlyStopping, Evaluation
+from loraworks.spec.fields import (
+    AutoCount,
+    Count,
+    FieldError,
+    Fraction,
+    Name,
+    NonNegative,
+    Positive,
+    Rank,
+    Size,
+    Text,
+    Whole,
+    expect,
+    not_bool,
+    refuse_repeats,
+)
+
+AutoWeight = Annotated[Literal["auto"] | NonNegative, expect('"auto" or a number from 0')]
+
+# What an initial adapter settles, and all that `method: full` has no use for.
+ADAPTER_SHAPE = (
+    *("rank", "alpha", "target_modules", "rank_pattern", "alpha_pattern", "use_dora", "use_rslora"),
+    *("train_biases", "modules_to_save", "new_tokens"),
+)
+_ADAPTER_ONLY = (
+    *(name for name in ADAPTER_SHAPE if name != "new_tokens"),
+    *(
+        "quantization",
+        "dropout",
+        "lora_plus_ratio",
+        "initial_adapter",
+        "initial_project",
+        "modules_learning_rate",
+    ),
+)
+
+
+class Spec(DataSpec):
+    """A fine-tuning job. Only `base_model` and the data are required."""
+
+    name: Name | None = None
+    """A label for people."""
+    priority: Annotated[int, Field(ge=-1000, le=1000), BeforeValidator(not_bool)] = 0
+    """In a service's queue, higher goes first. It never stops a job that is running."""
+    base_model: Name
+    """A decoder, an encoder or an encoder-decoder: a hub id or a folder."""
+
+    method: Literal["lora", "full"] = "lora"
+    """`full` trains every weight, in fp32, with no adapter."""
+    quantization: Literal["none", "8bit", "4bit"] = "none"
+    """Keep the base's linear layers so, with bitsandbytes. They compute in `mixed_precision`'s type."""
+    rank: Rank = 16
+    """The adapter's rank."""
+    alpha: Positive = 32
+    """The adapter's output is scaled by `alpha / rank`."""
+    dropout: Fraction = 0
+    """Dropout on the adapter's input. The base model's own dropout is always off."""
+    target_modules: Annotated[
+        Literal["all-linear"] | Annotated[list[Name], Field(min_length=1, max_length=10_000)],
+        expect('"all-linear" or a list of module names'),
+    ] = "all-linear"
+    """Module names, such as `[q_proj, v_proj]`; `experts` is a mixture's experts, fused or not.
+    `all-linear` is those, and every linear layer but the output head and the routers."""
+    rank_pattern: Annotated[dict[Name, Rank], Field(max_length=1000)] = {}
+    """Another rank for the modules whose names end so, where `*` is anything:
+    `{"layers.0.*": 4, v_proj: 8}`."""
+    alpha_pattern: Annotated[dict[Name, Positive], Field(max_length=1000)] = {}
+    """The same for `alpha`. The first pattern that matches counts."""
+    use_dora: bool = False
+    """DoRA: also train the length of each row of an adapted weight."""
+    use_rslora: bool = False
+    """rsLoRA: scale by `alpha / sqrt(rank)`."""
+    lora_plus_ratio: Positive = 1
+    """LoRA+: the B matrices' learning rate, as a multiple of `learning_rate`."""
+    train_biases: Literal["none", "lora_only", "all"] = "none"
+    """Also train the biases of the adapted layers, or all of them."""
+    modules_to_save: Annotated[list[Name], Field(max_length=1000)] = []
+    """Modules that are trained whole beside the adapter, such as `[lm_head, norm]`."""
+    initial_adapter: Name | None = None
+    """Start from this adapter, with its rank and targets: a PEFT folder, or a run's output."""
+    initial_project: Name | None = None
+    """The same, from a completed project of the service."""
+
+    next_token_weight: AutoWeight = "auto"
+    """The next-token loss's weight; 0 turns it off. `auto` is 1, but 0 on an encoder or preference pairs."""
+    router_loss_weight: AutoWeight = "auto"
+    """The weight of a mixture of experts' balance loss. `auto` is what the model's configuration says."""
+    dpo_beta: Positive = 0.1
+    """On preference pairs, how near DPO keeps to the model that it starts from."""
+
+    batch_size: AutoCount = "auto"
+    """Times `gradient_accumulation_steps`, the examples in a step. `auto` follows the data's size."""
+    gradient_accumulation_steps: Count = 1
+    """Multiplies `batch_size`. Neither affects memory: `micro_batch_tokens` does."""
+    num_epochs: Positive = 3
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """The run's length in steps. It replaces `num_epochs`."""
+    learning_rate: Positive = 2e-4
+    """The peak learning rate."""
+    modules_learning_rate: Positive | None = None
+    """The peak rate of `modules_to_save` and `new_tokens`, if it is not `learning_rate`."""
+    heads_learning_rate: Positive | None = None
+    """The peak rate of `heads`, if it is not `learning_rate`."""
+    lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after warm-up."""
+    warmup_steps: Whole = 0
+    """Steps over which the rate rises from 0."""
+    weight_decay: NonNegative = 0
+    """AdamW's decay. Norms and biases get none."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's betas."""
+    epsilon: Positive = 1e-8
+    """AdamW's epsilon."""
+    max_grad_norm: NonNegative = 1
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    """`auto` takes the first of CUDA, MPS and the CPU that is there."""
+    num_devices: Annotated[int, Field(ge=1, le=1024), BeforeValidator(not_bool)] = 1
+    """How many devices share each step's examples. On a CPU, that many processes share it."""
+    parallelism: Literal["auto", "ddp", "fsdp"] = "auto"
+    """With several devices, `ddp` copies the base to each and `fsdp` shards it. `auto` copies if it fits."""
+    mixed_precision: Literal["auto", "bf16", "fp16", "no"] = "auto"
+    """The base's type; the adapter stays fp32. `auto` is bf16 where the hardware has it."""
+    use_tf32: bool = True
+    """Let fp32 matmuls use TF32 on CUDA devices that have it."""
+    use_gradient_checkpointing: Annotated[Literal["auto"] | bool, expect('"auto", true or false')] = "auto"
+    """Recompute activations in the backward pass. `auto` does so in as few layers as make the job fit."""
+    use_8bit_optimizer: bool = False
+    """Keep AdamW's state in 8 bits, with bitsandbytes."""
+    memory_limit: Size | None = None
+    """A cap on the trainer: bytes, or a size such as `3GiB`. Without it, what is free on the device."""
+    micro_batch_tokens: AutoCount = "auto"
+    """Tokens that go through the model at once. A number pins it, unless that runs out of memory."""
+    fast_path: bool = True
+    """`false` trains with plain transformers and PEFT."""
+    compile: Annotated[Literal["auto"] | bool, expect('"auto", true or false')] = "auto"
+    """Fuse the fast path's kernels with `torch.compile`. `auto` does if the job is long enough."""
+
+    eval_steps: AutoCount = "auto"
+    """Steps between evaluations. `auto` is up to five in a run."""
+    save_steps: Count = 500
+    """Steps between checkpoints."""
+    save_seconds: Positive = 300
+    """A checkpoint is also written when this long has passed since the last."""
+    save_total_limit: Count = 2
+    """How many recent checkpoints are kept, besides the one with the best held-out loss."""
+    load_best_model_at_end: bool = False
+    """Export the checkpoint with the best held-out loss, not the last."""
+    sample_prompts: Annotated[list[Text], Field(max_length=16)] = []
+    """Prompts that the model answers before and after training, in the report."""
+    early_stopping: EarlyStopping | None = None
+    """End the run when held-out loss stops falling."""
+    evaluations: Annotated[list[Evaluation], Field(max_length=32)] = []
+    """Measures of the base and of the result, in the report."""
+    report_to: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], Field(max_length=3)] = []
+    """Trackers that get each step's metrics: any of `tensorboard`, `wandb` and `mlflow`."""
+
+    @field_validator("mixed_precision", mode="before")
+    @classmethod
+    def _yaml_no(cls, value: Any) -> Any:
+        return "no" if value is False else value
+
+    @field_validator("target_modules", mode="before")
+    @classmethod
+    def _module_list(cls, value: Any) -> Any:
+        if value in (None, "all-linear", ["all-linear"]):
+            return "all-linear"
+        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("report_to", "modules_to_save", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+    def differs(self, name: str) -> bool:
+        """From its default. A stored spec has every field set, so only this shows what was asked for."""
+        return bool(getattr(self, name) != type(self).model_fields[name].default)
+
+    @model_validator(mode="after")
+    def _check_adapter(self) -> Self:
+        for name in filter(self.differs, _ADAPTER_ONLY if self.method == "full" else ()):
+            raise FieldError(name, "cannot go with method=full, which has no adapter. Leave one out.")
+        if self.parallelism == "fsdp" and (name := self.unshardable()):
+            raise FieldError(
+                name, "cannot go with parallelism=fsdp, which shards plain, frozen weights. Use ddp."
+            )
+        if self.initial_adapter and self.initial_project:
+            raise FieldError("initial_adapter", "and initial_project cannot go together. Keep one.")
+        inherits = self.initial_adapter or self.initial_project
+        if self.modules_learning_rate and not (self.modules_to_save or self.new_tokens or inherits):
+            raise FieldError("modules_learning_rate", "needs modules_to_save or new_tokens to apply to.")
+        if self.heads_learning_rate and not self.heads:
+            raise FieldError("heads_learning_rate", "needs heads to apply to.")
+        return self
+
+    def unshardable(self) -> str | None:
+        """The setting that needs each layer's weights whole, if any does."""
+        return next(filter(self.differs, ("method", "quantization", "use_dora", "modules_to_save")), None)
+
+    @model_validator(mode="after")
+    def _check_evaluations(self) -> Self:
+        refuse_repeats("evaluations", [evaluation.title for evaluation in self.evaluations])
+        for index, evaluation in enumerate(self.evaluations):
+            self.head_of(evaluation, f"evaluations.{index}.head")
+        return self
+
+    def head_of(self, evaluation: Evaluation, param: str = "head") -> Head | None:
+        """The head that answers in an evaluation, if one does."""
+        if evaluation.kind != "classification" or not (self.heads or evaluation.head):
+            return None
+        able = [head for head in self.heads if head.has_labels]
+        if len(named := [head for head in able if evaluation.head in (None, head.name)]) != 1:
+            names = ", ".join(head.name for head in able) or "there are none"
+            raise FieldError(param, f"should name one of the heads that give labels: {names}.")
+        return named[0]
+
+    @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        if self.compile is True and not self.fast_path:
+            raise FieldError("compile", "applies to the fast path, but fast_path is false. Leave one out.")
+        if (name := self.needs_held_out()) and self.eval_fraction == 0 and not self.eval_dataset():
+            raise FieldError(name, "needs held-out data, but eval_fraction is 0.")
+        return self
+
+    def needs_held_out(self) -> str | None:
+        """The setting that exports the best step and not the last, if one does."""
+        return next(filter(self.differs, ("load_best_model_at_end", "early_stopping")), None)
+
+    def all_files(self) -> Iterator[Dataset]:
+        """The datasets, and the evaluations' files."""
+        yield from self.all_datasets()
+        yield from filter(None, (evaluation.dataset() for evaluation in self.evaluations))
+
+    def conflicts_with(self, earlier: Mapping[str, Any]) -> list[str]:
+        """The settings that stop this spec from going on with a checkpoint that `earlier` wrote."""
+        # A curriculum is laid out over the whole run, so the run's length is part of its order.
+        free = _FREE_ON_RESUME if self.curriculum else _FREE_ON_RESUME | {"max_steps", "num_epochs"}
+        before = Spec.parse(earlier)
+        return [n for n in Spec.model_fields if n not in free and getattr(self, n) != getattr(before, n)]
+
+
+# These change how or where a run is carried out, never what it learns. Data may move: a
+# checkpoint knows it by its content.
+_FREE_ON_RESUME = frozenset(
+    {
+        *("name", "dataset_path", "dataset_id", "eval_dataset_path", "eval_dataset_id", "sample_prompts"),
+        *("device", "mixed_precision", "use_tf32", "use_gradient_checkpointing", "memory_limit"),
+        *("micro_batch_tokens", "fast_path", "compile", "eval_steps", "save_steps", "save_seconds"),
+        *("save_total_limit", "load_best_model_at_end", "priority", "num_devices", "parallelism"),
+        *("early_stopping", "evaluations", "report_to"),
+    }
+)
