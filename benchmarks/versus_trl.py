@@ -19,7 +19,7 @@ from transformers import AutoConfig
 
 from benchmarks import runs
 from benchmarks.workloads import workloads
-from loraworks.data.prepare import Example
+from loraworks.data.examples import Example
 from loraworks.fast.packing import pack
 from loraworks.memory.estimate import matmul_rate
 

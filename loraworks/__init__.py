@@ -10,7 +10,8 @@ from loraworks.errors import DataError, DoesNotFitError, LoraworksError, ModelEr
 from loraworks.spec import Spec
 
 if TYPE_CHECKING:
-    from loraworks.run import plan, train
+    from loraworks.export.loading import load
+    from loraworks.run import plan, train, train_module
 
 __all__ = [
     "DataError",
@@ -19,13 +20,17 @@ __all__ = [
     "ModelError",
     "Spec",
     "SpecError",
+    "load",
     "plan",
     "train",
+    "train_module",
 ]
+
+# These need torch, which takes seconds to import and which the API process must never load.
+_LATE = {"load": "export.loading", "plan": "run", "train": "run", "train_module": "run"}
 
 
 def __getattr__(name: str) -> Any:
-    # These need torch, which takes seconds to import and which the API process must never load.
-    if name in ("plan", "train"):
-        return getattr(import_module("loraworks.run"), name)
+    if name in _LATE:
+        return getattr(import_module(f"loraworks.{_LATE[name]}"), name)
     raise AttributeError(f"module 'loraworks' has no attribute {name!r}")

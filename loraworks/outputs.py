@@ -10,11 +10,15 @@ from pathlib import Path
 from typing import Any
 
 ADAPTER = "adapter"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CHECKPOINTS = "checkpoints"
 DATA_REPORT = "data_report.json"
+DESCRIPTION = "loraworks.json"
+HEADS = "heads.safetensors"
 LOG = "train.log"
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 METRICS = "metrics.jsonl"
+MODEL = "model"
 REPORT = "report.json"
 SINGLE_FILE = "lora_model.safetensors"
 

@@ -7,27 +7,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
-from loraworks.data.order import Order
-from loraworks.data.prepare import Prepared, prepare
-from loraworks.data.reading import refuse_preferences
-from loraworks.data.report import data_report
-from loraworks.data.sources import Uploads
 from loraworks.engine.reporting import Reporting
+from loraworks.engine.task import Choice, Recipe, Task
 from loraworks.errors import DataError, SpecError
-from loraworks.export.samples import encode_prompts
-from loraworks.fast.check import Choice
 from loraworks.fast.compiling import compile_kernels, use_plain_kernels
-from loraworks.memory.advice import Weights, suggestions
+from loraworks.memory.advice import suggestions
 from loraworks.memory.meters import Meter, meter_for
 from loraworks.memory.shortfall import Shortfall, shortfall
-from loraworks.memory.tracing import trace
 from loraworks.memory.tuner import HEADROOM, Plan, Tuner
-from loraworks.models.adapter import attach_adapter, check_targets
-from loraworks.models.base import load_base, skeleton
 from loraworks.models.devices import (
     PRECISIONS,
     choose_device,
@@ -35,55 +26,62 @@ from loraworks.models.devices import (
     device_name,
     process_settings,
 )
-from loraworks.models.vocabulary import load_vocabulary
-from loraworks.ranks.group import Ranks, Several
+from loraworks.ranks.group import Ranks
 from loraworks.ranks.place import placed
-from loraworks.ranks.sharding import held_parameters, load_sharded, shardable
+from loraworks.ranks.sharding import held_parameters
 from loraworks.sizes import MIB, format_size
 from loraworks.spec import Spec
-from loraworks.tasks.causal_lm import CausalLanguageModelling
+from loraworks.trackers import check_trackers
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Compiling takes half a minute the first time, and on a CPU saves about 4% of each step. On narrow
-# models, calling a compiled kernel costs more than it saves.
-_COMPILE_FROM_SECONDS, _COMPILE_FROM_WIDTH = 900, 256
+# Compiling takes half a minute the first time, and on a CPU saves about 4% of each step.
+_COMPILE_FROM_SECONDS = 900
 _COMPILER_BYTES = 512 * MIB
 _REHEARSED_TOKENS = 96
 
 # What may differ from one machine of a job to the next.
-_LOCAL = {"base_model", "dataset_path", "eval_dataset_path", "datasets", "memory_limit"}
+_LOCAL = {
+    "base_model",
+    "dataset_path",
+    "eval_dataset_path",
+    "datasets",
+    "memory_limit",
+    "initial_adapter",
+    "evaluations",
+}
 
 
 class Setup:
-    """What is known before any weight is loaded. Faults in the spec and the data show here."""
+    """A recipe on this machine: its device, its precision and its share of the ranks."""
 
-    def __init__(self, spec: Spec, uploads: Uploads, reporting: Reporting, ranks: Ranks) -> None:
+    def __init__(
+        self, spec: Spec, recipe_for: Callable[[Spec], Recipe], reporting: Reporting, ranks: Ranks
+    ) -> None:
         spec = placed(spec, ranks.place)
         self.asked, self._reporting, self.ranks = spec, reporting, ranks
         reporting.update(phase="preparing")
         self.device = choose_device(spec, ranks.place)
-        vocabulary = load_vocabulary(spec.base_model)
-        empty = skeleton(spec.base_model, vocabulary.config)
-        check_targets(spec, empty)
-        self._shardable = sum(parameter.numel() for parameter in shardable(empty))
+        check_trackers(spec)
+        self.recipe = recipe = recipe_for(spec)
+        self.census, self.order = recipe.census, recipe.order
         self.parallelism = "none" if ranks.size == 1 else "fsdp" if spec.parallelism == "fsdp" else "ddp"
-        with torch.random.fork_rng([]):
-            self.trainable_parameters, self.total_parameters = attach_adapter(
-                spec, empty, []
-            ).get_nb_trainable_parameters()
-
-        self.data = prepare(spec, vocabulary, uploads)
-        _check_trainable(spec, self.data)
-        encode_prompts(spec, self.data)
-        self.data_report = data_report(self.data)
-        self.order = Order.of(spec, self.data)
+        if self.parallelism == "fsdp" and (name := recipe.spec.unshardable()):
+            raise SpecError(
+                f"The initial adapter has {name}, which cannot go with parallelism=fsdp. Use ddp.", name
+            )
+        if (name := spec.needs_held_out()) and not recipe.held_out:
+            raise SpecError(
+                f"{name} needs held-out data, and there are too few examples for a split. Set eval_fraction or "
+                "eval_dataset_path.",
+                name,
+            )
         self.spec = self._settled()
         self._check_ranks_agree()
         self.dtype = PRECISIONS[self.spec.mixed_precision]
-        self.notes: list[str] = list(self.data_report["notes"])
+        self.notes = list(recipe.notes)
         if spec.max_steps and spec.num_epochs != Spec.model_fields["num_epochs"].default:
             self.notes.append(
                 f"max_steps is set, so the run has {spec.max_steps} steps whatever num_epochs says."
@@ -92,7 +90,7 @@ class Setup:
             self.notes.append(
                 "warmup_steps is not below the number of steps, so the rate never reaches its peak."
             )
-        if spec.eval_steps != "auto" and not len(self.data.held_out):
+        if spec.eval_steps != "auto" and not recipe.held_out:
             self.notes.append("eval_steps is set, but there is no held-out data to evaluate.")
         if ranks.size > self.order.per_step:
             self.notes.append(
@@ -102,14 +100,12 @@ class Setup:
         reporting.update(total_steps=self.order.total_steps)
 
     def _settled(self) -> Spec:
-        order, held_out = self.order, len(self.data.held_out)
+        order, held_out = self.order, len(self.recipe.held_out)
         # An evaluation costs about a third of training on as many examples, so this keeps it near a tenth.
         eval_steps = max(math.ceil(order.total_steps / 5), math.ceil(3 * held_out / order.per_step))
-        return self.asked.model_copy(
+        return self.recipe.spec.model_copy(
             update={
                 "batch_size": order.batch_size,
-                "max_seq_length": self.data_report["max_seq_length"],
-                "block_size": self.data_report["block_size"],
                 "eval_steps": eval_steps if self.asked.eval_steps == "auto" else self.asked.eval_steps,
                 "device": self.device.type,
                 "mixed_precision": choose_precision(self.asked, self.device),
@@ -117,8 +113,8 @@ class Setup:
         )
 
     def _check_ranks_agree(self) -> None:
-        own = self.spec.model_dump(exclude=_LOCAL) | {"base_model": self.total_parameters}
-        views = self.ranks.gather((own, self.data.fingerprint))
+        own = self.spec.model_dump(exclude=_LOCAL) | {"base_model": self.census.total}
+        views = self.ranks.gather((own, self.recipe.fingerprint))
         for rank, (settings, data) in enumerate(views):
             if name := next((n for n, value in views[0][0].items() if settings[n] != value), None):
                 raise SpecError(f"{name} differs between ranks 0 and {rank}. Give all the same.", name)
@@ -130,7 +126,7 @@ class Setup:
         try:
             return work()
         except Shortfall:
-            if (self.spec.parallelism, self.parallelism) != ("auto", "ddp") or not self._shardable:
+            if (self.spec.parallelism, self.parallelism) != ("auto", "ddp") or not self.census.shardable:
                 raise
         gc.collect()  # the copy, before the memory that is free is measured again
         self.parallelism = "fsdp"
@@ -151,7 +147,7 @@ class Setup:
             log.warning("%s", note)
         log.info(
             "%d sequences to train on and %d held out; %d steps of %d, on %s in %s.",
-            *(len(self.data.train), len(self.data.held_out), self.order.total_steps, self.order.per_step),
+            *(self.recipe.trained_on, len(self.recipe.held_out), self.order.total_steps, self.order.per_step),
             where if ranks.size == 1 else f"{ranks.size} x {where} with {self.parallelism.upper()},",
             str(self.dtype).removeprefix("torch."),
         )
@@ -161,7 +157,7 @@ class Setup:
             self.meter = meter
             self._reporting.update(phase="loading")
             weights, before = (
-                sum(self.weights().parts(self.spec, self.dtype).values()),
+                sum(self._parts().values()),
                 int(ranks.most(meter.used())),
             )
             fits = before + weights <= meter.budget
@@ -170,27 +166,16 @@ class Setup:
             yield loaded
 
     def _load(self, meter: Meter) -> "Loaded":
-        spec, data, ranks, config = self.spec, self.data, self.ranks, self.data.vocabulary.config
-        if self.parallelism == "fsdp":
-            base = load_sharded(spec.base_model, config, self.dtype, meter, cast(Several, ranks))
-            meter.release()
-        else:
-            base = meter.capped(lambda: load_base(spec.base_model, config, self.device, self.dtype))
-        task = meter.capped(lambda: CausalLanguageModelling(spec, data, base, self.dtype))
-        self.trainable_parameters, self.total_parameters = task.model.get_nb_trainable_parameters()
-        task.lay_out_weights()  # outside the cap, which would count a weight both in its file and here
+        ranks = self.ranks
+        task = self.recipe.load(self.spec, self.dtype, meter, ranks if self.parallelism == "fsdp" else None)
+        self.census = replace(self.census, trained=sum(p.numel() for p in task.parameters.values()))
         meter.release()
         self._reporting.update(phase="checking")
-
-        def check() -> Choice:
-            choice = meter.capped(task.choose_path)
-            return task.agree_on_path(choice, ranks)
-
-        if not (choice := ranks.fitting(check)):
+        if not (choice := ranks.fitting(lambda: task.choose_path(meter, ranks))):
             meter.economise()
             meter.release()
             task.set_checkpointing(task.layers)
-            choice = check()
+            choice = task.choose_path(meter, ranks)
         meter.release()
         self.notes += [note for note in task.notes if note not in self.notes]
         for note in task.notes:
@@ -201,14 +186,11 @@ class Setup:
             log.info("%s", choice.reason)
         return Loaded(self, task, meter, choice, ranks.gather(held_parameters(task.model)))
 
-    def weights(self) -> Weights:
-        held = self._shardable // (self.ranks.size if self.parallelism == "fsdp" else 1)
-        frozen = self.total_parameters - self.trainable_parameters - self._shardable + held
-        return Weights(frozen, held, self.trainable_parameters)
+    def _parts(self) -> dict[str, int]:
+        return self.census.parts(self.spec, self.dtype, self.ranks.size if self.parallelism == "fsdp" else 1)
 
     def _no_room(self, meter: Meter, before: int, weights: int) -> Shortfall:
-        spec, config = self.spec, self.data.vocabulary.config
-        traced = trace(spec, config, self.dtype, self.data.longest(1), spec.fast_path)
+        spec, (traced, _) = self.spec, self.recipe.longest(self.dtype)
         activations = traced.peak(0 if spec.use_gradient_checkpointing is False else traced.layers)
         runtime = before + 256 * MIB  # kernels, their caches and the check of the fast path are yet to come
         why = (
@@ -223,9 +205,7 @@ class Setup:
 
     def advice(self, peak: int, plan: Plan | None) -> dict[str, Any]:
         """The peak by part, and what would lower it. With no plan, it is of a job that does not fit."""
-        spec, config, weights = self.spec, self.data.vocabulary.config, self.weights()
-        longest = self.data.longest(1)
-        alone, length = trace(spec, config, self.dtype, longest, spec.fast_path), len(longest[0].ids)
+        spec, (alone, length) = self.spec, self.recipe.longest(self.dtype)
         layers = (
             plan.checkpointed_layers
             if plan
@@ -236,13 +216,13 @@ class Setup:
             if plan
             else length
         )
-        parts = weights.parts(spec, self.dtype)
+        parts = self._parts()
         rest = max(0, peak - sum(parts.values()))
         activations = min(rest, alone.peak(layers) * tokens // length)
         return {
             "estimated": False,
             "memory_by_part": parts | {"activations": activations, "runtime": rest - activations},
-            "suggestions": suggestions(spec, self.dtype, weights, length, alone, activations, layers),
+            "suggestions": suggestions(spec, self.dtype, self.census, length, alone, activations, layers),
         }
 
     def describe(self) -> dict[str, Any]:
@@ -254,22 +234,22 @@ class Setup:
             "memory_budget_bytes": self.meter.budget,
             "examples_per_step": self.order.per_step,
             "total_steps": self.order.total_steps,
-            "trainable_parameters": self.trainable_parameters,
-            "total_parameters": self.total_parameters,
+            "trainable_parameters": self.census.trained,
+            "total_parameters": self.census.total,
         }
 
 
 @dataclass(frozen=True)
 class Loaded:
     setup: Setup
-    task: CausalLanguageModelling
+    task: Task
     meter: Meter
     fast_path: Choice
     parameters_per_rank: list[int]
 
     def measure_plan(self, memory_kills: int = 0) -> Plan:
         setup, order = self.setup, self.setup.order
-        sizes = order.per_step, order.total_steps, float(setup.data.lengths[setup.data.train].mean())
+        sizes = order.per_step, order.total_steps, setup.recipe.mean_length
         plan = Tuner(setup.spec, self.task, self.meter, setup.ranks, *sizes).plan(memory_kills)
         return replace(plan, compiled=self._repays_compiling(plan) and not memory_kills)
 
@@ -277,10 +257,9 @@ class Loaded:
         setup = self.setup
         if setup.spec.compile != "auto" or not self.fast_path.used:
             return setup.spec.compile is True
-        width = setup.data.vocabulary.config.get_text_config().hidden_size
         on_cpu = setup.device.type == "cpu"
         roomy = not on_cpu or plan.peak_memory_bytes + _COMPILER_BYTES < self.meter.budget * HEADROOM
-        return plan.expected_seconds > _COMPILE_FROM_SECONDS and width >= _COMPILE_FROM_WIDTH and roomy
+        return plan.expected_seconds > _COMPILE_FROM_SECONDS and self.task.gains_from_compiling and roomy
 
     def compiled(self, plan: Plan) -> Plan:
         """The plan, with the kernels compiled if it asks for that and it can be done."""
@@ -290,9 +269,7 @@ class Loaded:
         piece = [task.shortened(example, _REHEARSED_TOKENS) for example in task.longest(2)]
 
         def rehearse() -> None:
-            torch.autograd.grad(
-                task.losses(piece, 0).popitem()[1], list(task.parameters.values()), allow_unused=True
-            )
+            torch.autograd.grad(task.rehearsed(piece), list(task.parameters.values()), allow_unused=True)
 
         fault = compile_kernels(rehearse) if self.fast_path.used else "it needs the fast path"
         self.meter.release()
@@ -332,14 +309,3 @@ class Loaded:
             "parameters_per_rank": self.parameters_per_rank,
             "fast_path": asdict(self.fast_path),
         }
-
-
-def _check_trainable(spec: Spec, data: Prepared) -> None:
-    for part in data.parts:
-        refuse_preferences(part.name, part.tokens.summary["shapes"])
-    if spec.load_best_model_at_end and not len(data.held_out):
-        raise SpecError(
-            "load_best_model_at_end needs held-out data, and there are too few examples for a split. Set "
-            "eval_fraction or eval_dataset_path.",
-            "load_best_model_at_end",
-        )

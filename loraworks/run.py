@@ -3,9 +3,10 @@
 import fcntl
 import logging
 import os
+import secrets
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -13,15 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from loraworks import outputs
-from loraworks.data.report import held_out_rows
 from loraworks.data.sources import Uploads
 from loraworks.engine.checkpoints import Checkpoint, Checkpoints, found_by_first
-from loraworks.engine.loop import Loop, Totals, perplexity
+from loraworks.engine.loop import Loop, Totals
 from loraworks.engine.reporting import Reporter, Reporting, Verdict
 from loraworks.engine.stepper import Stepper
+from loraworks.engine.task import Recipe
 from loraworks.errors import ConflictError, DoesNotFitError, LoraworksError, writing_to
-from loraworks.export.adapter import export_adapter
-from loraworks.export.samples import sample_answers
 from loraworks.memory.estimate import estimate
 from loraworks.memory.exhaustion import unless_out_of_memory
 from loraworks.memory.kernel_thread import on_kernel_thread
@@ -33,6 +32,9 @@ from loraworks.ranks.supervisor import on_ranks
 from loraworks.readiness import Loaded, Setup
 from loraworks.sizes import format_size
 from loraworks.spec import Spec, device_size
+from loraworks.tasks.module import WEIGHTS, Given, ModuleRecipe
+from loraworks.tasks.text.recipe import TextRecipe
+from loraworks.trackers import tracking
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +56,39 @@ def train(
     return run_training(Spec.parse(spec), Path(output), lambda progress: None, resume=resume)
 
 
+def train_module(
+    module: Any,
+    losses: Callable[[Any, list[Any]], Mapping[str, Any]],
+    examples: Sequence[Any],
+    output: str | os.PathLike[str],
+    *,
+    weights: Mapping[str, float],
+    counts: Callable[[list[Any]], Mapping[str, int]] | None = None,
+    held_out: Sequence[Any] = (),
+    settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+) -> dict[str, Any]:
+    """Train your own `torch.nn.Module` in place, in this process, and return the run's report.
+
+    `losses(module, some_examples)` gives each term of `weights`, summed over those examples. A term is
+    divided by the step's count of it: the number of examples, unless `counts(examples)` has another.
+    `settings` are the spec's, for the schedule, the device and what is kept.
+    """
+    given = Given(module, losses, weights, counts, examples, held_out)
+    spec, recipe_for = given.spec(settings or {}), partial(ModuleRecipe, given)
+    return run_training(spec, Path(output), lambda progress: None, resume=resume, recipe_for=recipe_for)
+
+
 def plan(spec: Spec | Mapping[str, Any], *, device_memory: int | str | None = None) -> dict[str, Any]:
     """Measure whether and how a job fits on this machine. `fits` and `peak_memory_bytes` are always there.
 
     With `device_memory`, in bytes or as `"24GiB"`, estimate it for a device of that size, with no weights.
     """
     return run_planning(Spec.parse(spec), {}, None if device_memory is None else device_size(device_memory))
+
+
+def _recipe(uploads: Uploads, spec: Spec) -> Recipe:
+    return TextRecipe(spec, uploads)
 
 
 def run_planning(spec: Spec, uploads: Uploads, device_memory: int | None) -> dict[str, Any]:
@@ -75,7 +104,7 @@ def run_planning(spec: Spec, uploads: Uploads, device_memory: int | None) -> dic
 
     ranks = join(spec)
     with ranks.together():
-        setup = Setup(spec, uploads, Reporting(lambda progress: None), ranks)
+        setup = Setup(spec, partial(_recipe, uploads), Reporting(lambda progress: None), ranks)
         try:
             return setup.with_fallback(measure) | {"notes": setup.notes}
         except Shortfall as error:
@@ -92,21 +121,24 @@ def run_training(
     uploads: Uploads | None = None,
     memory_kills: int = 0,
     may_start_over: bool = False,
+    run_id: str | None = None,
+    recipe_for: Callable[[Spec], Recipe] | None = None,
 ) -> dict[str, Any]:
     """Raises `Stopped` if the reporter asks for a pause or a cancel.
 
     With `may_start_over`, checkpoints of a run that has since changed are set aside, not refused.
+    `run_id` is what trackers know a new run by.
     """
     if ranks_to_start(spec):
         request = {"kind": "train", "output": str(output), "resume": resume, "uploads": dict(uploads or {})}
-        request |= {"memory_kills": memory_kills, "may_start_over": may_start_over}
+        request |= {"memory_kills": memory_kills, "may_start_over": may_start_over, "run_id": run_id}
         return on_ranks(spec, request, reporter)
 
     def run() -> dict[str, Any]:
         started = time.monotonic()
-        setup = Setup(spec, uploads or {}, reporting, ranks)
+        setup = Setup(spec, recipe_for or partial(_recipe, uploads or {}), reporting, ranks)
         return setup.with_fallback(
-            lambda: _run(setup, output, reporting, started, memory_kills, may_start_over)
+            lambda: _run(setup, output, reporting, started, memory_kills, may_start_over, run_id)
         )
 
     ranks = join(spec)
@@ -125,14 +157,19 @@ def _agreed(reporter: Reporter, ranks: Ranks) -> Reporter:
 
 
 def _run(
-    setup: Setup, output: Path, reporting: Reporting, started: float, memory_kills: int, may_start_over: bool
+    setup: Setup,
+    output: Path,
+    reporting: Reporting,
+    started: float,
+    memory_kills: int,
+    may_start_over: bool,
+    run_id: str | None,
 ) -> dict[str, Any]:
-    ranks = setup.ranks
+    ranks, recipe = setup.ranks, setup.recipe
     start = found_by_first(ranks, lambda: _starting_point(setup, Checkpoints(output), may_start_over))
+    run_id = start.state["run_id"] if start else run_id or secrets.token_hex(12)
     if ranks.first:
-        outputs.write_json(
-            output / outputs.DATA_REPORT, setup.data_report | {"held_out_rows": held_out_rows(setup.data)}
-        )
+        outputs.write_json(output / outputs.DATA_REPORT, recipe.data_report)
 
     with setup.loaded() as loaded:
         reporting.update(phase="planning")
@@ -149,36 +186,42 @@ def _run(
         stepper = Stepper(setup.spec, loaded.task, loaded.meter, ranks, plan)
         identity = {
             "spec": setup.asked.model_dump(mode="json"),
-            "data": setup.data.fingerprint,
+            "data": recipe.fingerprint,
+            "run_id": run_id,
             "conditions": conditions,
         }
-        held_out = setup.data.held_out.tolist()
         totals = Loop(
             setup.spec,
             loaded.task,
             stepper,
             setup.order,
-            held_out,
+            recipe.held_out,
             loaded.meter,
             ranks,
             reporting,
             output,
             identity,
+            lambda: (
+                tracking(setup.spec, output, run_id, setup.notes)
+                if ranks.first
+                else nullcontext(lambda line: None)
+            ),
         ).run(start)
         stepper.optimizer.state.clear()
         loaded.meter.release()
 
         reporting.update(phase="exporting", eta_seconds=None)
-        result = on_kernel_thread(lambda: _export(loaded, totals, output))
+        result = on_kernel_thread(lambda: _finish(loaded, totals, output, reporting))
         reporting.update((), eval_loss=result["eval_loss_after"])
         report = {
             "format_version": REPORT_FORMAT,
             "spec": setup.spec.model_dump(mode="json"),
             "plan": loaded.describe(stepper.plan),
             "fast_path": asdict(loaded.fast_path),
-            "trainable_parameters": setup.trainable_parameters,
-            "total_parameters": setup.total_parameters,
+            "trainable_parameters": setup.census.trained,
+            "total_parameters": setup.census.total,
             "steps": totals.step,
+            "stopped_early": totals.step < setup.order.total_steps,
             "skipped_steps": totals.skipped_steps,
             "out_of_memory_recoveries": stepper.recoveries,
             "peak_memory_bytes": max(totals.peak_memory_bytes, int(ranks.most(loaded.meter.highest()))),
@@ -195,33 +238,26 @@ def _run(
     if ranks.first:
         outputs.write_json(output / outputs.REPORT, report)
     log.info(
-        "Finished: stock PEFT loads the adapter of step %d and gives the same logits.",
-        result["exported_step"],
+        "Finished: the result of step %d was loaded back, and is what was trained.", result["exported_step"]
     )
     return report
 
 
-def _export(loaded: Loaded, totals: Totals, output: Path) -> dict[str, Any]:
-    setup = loaded.setup
-    step, after = totals.step, totals.eval_loss
-    if setup.spec.load_best_model_at_end and totals.best_step and totals.best_step != step:
+def _finish(loaded: Loaded, totals: Totals, output: Path, reporting: Reporting) -> dict[str, Any]:
+    setup, task = loaded.setup, loaded.task
+    step, after = totals.step, totals.latest
+    if setup.spec.needs_held_out() and totals.best_step and totals.best_step != step:
         if best := found_by_first(setup.ranks, partial(Checkpoints(output).open, totals.best_step)):
-            best.load_weights(loaded.task.parameters)
-            step, after = totals.best_step, totals.best_eval_loss
+            best.load_weights(task.parameters | task.buffers())
+            step, after = totals.best_step, totals.best
         else:
             setup.notes.append("The best checkpoint is damaged, so the last step was exported.")
     result: dict[str, Any] = {"exported_step": step, "best_step": totals.best_step}
-    for when, loss in (("before", totals.eval_loss_before), ("after", after)):
-        result |= {
-            f"eval_loss_{when}": loss,
-            f"perplexity_{when}": None if loss is None else perplexity(loss),
-        }
-
-    model = loaded.task.plain_model()
-    result["samples"] = sample_answers(model, setup.spec, setup.data)
+    for when, measures in (("before", totals.before), ("after", after)):
+        result |= {f"eval_loss_{when}": measures and measures["loss"], f"held_out_{when}": measures or {}}
     # The check's passes need every rank of a sharded base, so the others load back a copy of their own.
     with nullcontext(output) if setup.ranks.first else tempfile.TemporaryDirectory() as folder:
-        return result | {"export_check": export_adapter(model, setup.spec, setup.data, result, Path(folder))}
+        return result | task.finish(result, Path(folder), reporting)
 
 
 def _starting_point(setup: Setup, checkpoints: Checkpoints, may_start_over: bool) -> Checkpoint | None:
@@ -231,7 +267,7 @@ def _starting_point(setup: Setup, checkpoints: Checkpoints, may_start_over: bool
     if changed := setup.asked.conflicts_with(start.state["spec"]):
         before = start.state["spec"].get(changed[0])
         problem = f"{', '.join(changed)} changed since it was written ({changed[0]} was {before})"
-    elif start.state["data"] != setup.data.fingerprint:
+    elif start.state["data"] != setup.recipe.fingerprint:
         problem = "the data has changed since it was written"
     elif step > setup.order.total_steps:
         problem = f"the run would now end at step {setup.order.total_steps}"
@@ -251,7 +287,7 @@ def _starting_point(setup: Setup, checkpoints: Checkpoints, may_start_over: bool
 def _owning(output: Path, resume: bool) -> Iterator[None]:
     """Lock the folder, make sure that no earlier run in it is lost, and send the log there."""
     output.mkdir(parents=True, exist_ok=True)
-    results = (outputs.ADAPTER, outputs.SINGLE_FILE, outputs.REPORT)
+    results = (outputs.ADAPTER, outputs.MODEL, WEIGHTS, outputs.SINGLE_FILE, outputs.REPORT)
     if not resume and (Checkpoints(output).steps() or any((output / name).exists() for name in results)):
         raise ConflictError(f"{output} already holds a run. Resume it (--resume), or choose another folder.")
     logger = logging.getLogger("loraworks")

@@ -61,6 +61,7 @@ def _without_model(spec: DataSpec, jsonl: bool, as_json: bool) -> None:
 
 
 def _with_model(spec: Spec, jsonl: bool, as_json: bool) -> None:
+    from loraworks.data.examples import sequences_of
     from loraworks.data.prepare import prepare
     from loraworks.data.report import data_report
     from loraworks.models.vocabulary import load_vocabulary
@@ -81,9 +82,9 @@ def _with_model(spec: Spec, jsonl: bool, as_json: bool) -> None:
         for number, row in enumerate(data.parts[0].tokens.index["row"].tolist()):
             while record.row != row:
                 record = next(records)
-            example = data.example(number)
-            tokens = {"input_ids": example.ids.tolist(), "labels": example.labels.tolist()}
-            _print_line(record.to_json() | {"row": row, "held_out": number in held_out} | tokens)
+            for sequence in sequences_of([data.example(number)]):
+                tokens = {"input_ids": sequence.ids.tolist(), "labels": sequence.labels.tolist()}
+                _print_line(record.to_json() | {"row": row, "held_out": number in held_out} | tokens)
 
 
 def _print_line(value: dict[str, Any]) -> None:
@@ -154,3 +155,5 @@ def _show_report(report: Mapping[str, Any]) -> None:
             for s in sample["segments"]
         ]
         display.out.print(Text.assemble(*parts))
+        for head, label in sample.get("labels", {}).items():
+            display.out.print(display.plain(f"{head}: ⟦{label}⟧", "bold green"))

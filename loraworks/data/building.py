@@ -59,7 +59,10 @@ def _preference(values: Values, spec: DataSpec) -> Record:
 
 
 def _text(values: Values, spec: DataSpec) -> Record:
-    text = as_text(values["text"], "the text")
+    words = values["text"]
+    if isinstance(words, list) and any(head.level == "token" for head in spec.heads):
+        return Record(text=" ".join(as_text(word, "a word") for word in words))
+    text = as_text(words, "the text")
     if (pair := markers(spec)) and text.strip():
         return _finished(Record(read_transcript(text, *pair)), values, spec)
     return Record(text=text)
@@ -159,6 +162,10 @@ def _finished(record: Record, values: Values, spec: DataSpec) -> Record:
             raise RowError(
                 f"message {number} is an empty answer, which would teach the model to say nothing."
             )
-    if spec.train_on != "all" and not any(message["role"] == "assistant" for message in turns):
+    if (
+        spec.train_on != "all"
+        and not spec.heads
+        and not any(message["role"] == "assistant" for message in turns)
+    ):
         raise RowError(NO_ANSWER)
     return record

@@ -70,6 +70,16 @@ class Order:
         epoch, offset = divmod(start, self._size)
         return self._epoch(epoch)[offset : offset + end - start]
 
+    def all_examples(self) -> np.ndarray:
+        """Each that the run will see, once."""
+        total, most = self._seen(self.total_steps), sum(map(len, self._parts))
+        seen = np.empty(0, np.int64)
+        for epoch, first in enumerate(range(0, total, self._size)):
+            seen = np.union1d(seen, self._make_epoch(epoch)[: total - first])
+            if len(seen) == most:
+                break
+        return seen
+
     def _seen(self, steps: int) -> int:
         epochs, rest = divmod(steps, self.steps_per_epoch)
         return epochs * self._size + rest * self.per_step

@@ -5,17 +5,20 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from loraworks.data.building import IGNORED
+from loraworks.data.examples import Example
+from loraworks.data.labels import settle_heads
 from loraworks.data.order import scramble
-from loraworks.data.reading import RecordReader, record_readers
+from loraworks.data.reading import RecordReader, holds_preferences, record_readers
+from loraworks.data.sequences import Sequence
 from loraworks.data.sources import Uploads
 from loraworks.data.templates import ChatTemplate
 from loraworks.data.token_cache import Tokens, cached
-from loraworks.data.tokenizing import Encoder, Sequence, settle_lengths
+from loraworks.data.tokenizing import Encoder, settle_lengths
 from loraworks.errors import DataError
 from loraworks.models.vocabulary import Vocabulary
 from loraworks.paths import default_home
@@ -28,16 +31,6 @@ _NOT_IN_CACHE_KEY = {
     *("eval_fraction", "shuffle", "seed"),
 }
 _AUTO_HELD_OUT = 200
-
-
-class Example(NamedTuple):
-    number: int
-    ids: np.ndarray
-    labels: np.ndarray  # unshifted, with IGNORED where nothing is trained
-
-    def shortened(self, length: int) -> "Example":
-        """Its start, with every token trained, as a probe wants it."""
-        return Example(self.number, self.ids[:length], self.ids[:length])
 
 
 @dataclass(frozen=True)
@@ -66,6 +59,9 @@ class Prepared:
         self.forms_used = sorted({form for summary in summaries for form in summary["forms"]})
         chat = any(summary["conversations"] for summary in summaries)
         self.template = ChatTemplate(vocabulary.tokenizer, spec.chat_template) if chat else None
+        tallies, count = [(part.name, part.tokens.summary) for part in parts], len(spec.training_datasets())
+        self.preferences = holds_preferences(spec, tallies)
+        self.heads = settle_heads(spec.heads, tallies[:count], tallies[count:])
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([part.tokens.index[name] for part in self.parts])
@@ -75,8 +71,8 @@ class Prepared:
 
     def example(self, number: int) -> Example:
         part = self.part_of(number)
-        ids, trained = self.parts[part].tokens[number - self.starts[part]]
-        return Example(int(number), ids, np.where(trained, ids, IGNORED))
+        ids, trained, extras = self.parts[part].tokens[number - self.starts[part]]
+        return Example(int(number), ids, np.where(trained, ids, IGNORED), extras)
 
     def longest(self, count: int) -> list[Example]:
         """Of the training examples, the longest first."""
@@ -84,6 +80,11 @@ class Prepared:
             self.example(n)
             for n in self.train[np.argsort(self.lengths[self.train], kind="stable")[::-1][:count]]
         ]
+
+    @property
+    def stop_ids(self) -> list[int]:
+        terminator = self.template.terminator_id if self.template else None
+        return sorted({*self.vocabulary.stop_ids, *([] if terminator is None else [terminator])})
 
     @property
     def fingerprint(self) -> str:
@@ -94,6 +95,7 @@ class Prepared:
 def prepare(spec: DataSpec, vocabulary: Vocabulary, uploads: Uploads, cache: Path | None = None) -> Prepared:
     root = cache or default_home() / "cache" / "tokens"
     settings = spec.model_dump(mode="json", include=set(DataSpec.model_fields) - _NOT_IN_CACHE_KEY)
+    vocabulary = vocabulary.with_tokens(spec.new_tokens)
     lengths = settle_lengths(spec, vocabulary)
     parts: list[Part] = []
     for index, (dataset, reader) in enumerate(

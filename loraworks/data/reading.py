@@ -3,12 +3,13 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
 
 from loraworks.data.building import BUILDERS, NO_ANSWER, markers
+from loraworks.data.labels import LabelReader, Tallied, settle_heads
 from loraworks.data.quality import QualityFilter
 from loraworks.data.records import Record, content_key
 from loraworks.data.rows import Reading, Row, RowError, Tally
@@ -17,6 +18,7 @@ from loraworks.data.sources import FileSource, Source, Uploads, find_source
 from loraworks.errors import DataError
 from loraworks.spec import Dataset, DataSpec
 
+NO_LABEL = "no label and no trained token"
 LISTED_FAULTS = 20
 CHECKED_BYTES = 64 * 2**20
 _ROWS_THAT_DECIDE_THE_SHAPE = 100
@@ -27,7 +29,16 @@ Names = tuple[str, ...]
 class RecordReader:
     """Iterate once, then call `finish`. Later stages hand their own bad rows to `reject`."""
 
-    def __init__(self, source: Source, dataset: Dataset, spec: DataSpec, *, held_out: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        dataset: Dataset,
+        spec: DataSpec,
+        *,
+        held_out: bool = False,
+        extra: str | int | None = None,
+    ) -> None:
+        """`extra` is a column that each record is to carry as it is."""
         self.source, self.tally = source, Tally()
         self._spec = spec
         self._given = given_columns(dataset.columns or spec.columns)
@@ -36,12 +47,21 @@ class RecordReader:
         self._difficulty_column = (
             spec.curriculum.difficulty_column if spec.curriculum and not held_out else None
         )
+        self._labels, self._extra = [LabelReader(head) for head in spec.heads], extra
+        self._aside = [*(head.column for head in spec.heads), *([extra] if extra else [])]
         self._unanswered = 0
-        self._readings = lru_cache(256)(lambda names: readings(names, self._given))
+        self._readings = lru_cache(256)(lambda names: readings(self._to_learn(names), self._given))
+        self._find = lru_cache(4096)(find_column)
         self._plan = lru_cache(256)(self._plan_for)
 
+    def _to_learn(self, names: Names) -> Names:
+        """A head's column plays no other part, unless `columns` gives it one."""
+        aside = {find_column(column, names) for column in self._aside}
+        aside -= {find_column(column, names) for column in self._given.values()}
+        return tuple(name for name in names if name not in aside)
+
     def __iter__(self) -> Iterator[Record]:
-        by_position = any(isinstance(column, int) for column in self._given.values())
+        by_position = any(isinstance(column, int) for column in (*self._given.values(), *self._aside))
         reading = Reading(self.tally, self._is_header, by_position, self._spec.encoding, markers(self._spec))
         rows = self.source.rows(reading)
         head = _head(rows)
@@ -90,6 +110,8 @@ class RecordReader:
         self._refuse_if_unanswered(more=False)
         self.raise_faults()
         if tally.dropped.total() >= tally.rows:
+            if tally.dropped[NO_LABEL] and not tally.labels:
+                settle_heads(self._spec.heads, [(name, vars(tally))], [])  # which names the missing column
             reasons = ", ".join(f"{reason}: {count}" for reason, count in tally.dropped.items())
             reasons += (
                 ". Raise that setting, or use a model with a longer context"
@@ -118,6 +140,8 @@ class RecordReader:
     def _usual_shape(self, head: list[Row]) -> Shape | None:
         """The commonest reading among the first rows. It settles rows that are unclear alone."""
         named = [(row, tuple(row.fields)) for row in head if isinstance(row.fields, dict)]
+        for _, names in named[:1]:
+            self.tally.columns = [name[:60].encode(errors="replace").decode() for name in names[:30]]
         clear = Counter(options[0] for _, names in named if len(options := self._readings(names)) == 1)
         if named and clear.total() * 2 < len(named):
             row, names = next((row, names) for row, names in named if len(self._readings(names)) != 1)
@@ -148,7 +172,8 @@ class RecordReader:
         numbers = tuple(
             find_column(c, names) or "" if c else "" for c in (self._score_column, self._difficulty_column)
         )
-        if unused := [name[:40] for name in names if name not in (*shape.columns.values(), *numbers)]:
+        used = *shape.columns.values(), *numbers
+        if unused := [name[:40] for name in self._to_learn(names) if name not in used]:
             listed = ", ".join(unused[:10]).encode(errors="replace").decode()
             self.tally.note(f"{self.source.name}: these columns are not used: {listed}.")
         return shape.kind, shape.describe(), shape.columns, numbers
@@ -177,11 +202,24 @@ class RecordReader:
             if self._score_column
             else None
         )
+        if self._aside:
+            self._read_aside(record, fields)
         self.tally.shapes[description] += 1
         if self._filter and (rule := self._filter.broken_rule(record, score)):
             self.tally.dropped[rule] += 1
             return None
+        for labels in self._labels:
+            if (label := (record.targets or {}).get(labels.head.name)) is not None:
+                labels.count(label, self.tally.labels.setdefault(labels.head.name, Counter()))
         return record
+
+    def _read_aside(self, record: Record, fields: dict[str, Any]) -> None:
+        def cell(column: str | int) -> Any:
+            return None if (found := self._find(column, tuple(fields))) is None else fields[found]
+
+        read = {labels.head.name: labels.read(cell(labels.head.column)) for labels in self._labels}
+        record.targets = {name: label for name, label in read.items() if label is not None} or None
+        record.extra = cell(self._extra) if self._extra else None
 
 
 def _head(rows: Iterator[Row]) -> list[Row]:
@@ -219,19 +257,28 @@ def record_readers(
 def check_data(spec: DataSpec, uploads: Uploads, seconds: float, without: Container[str | None] = ()) -> None:
     """Refuse the faults that reading the spec's files, but for the uploads `without`, for a while shows."""
     deadline = time.monotonic() + seconds
-    for reader in record_readers(spec, uploads, without):
+    readers, whole = record_readers(spec, uploads, without), []
+    for reader in readers:
         # An archive is unpacked whole before its first row, so a large file is left to the job.
         if isinstance(reader.source, FileSource) and reader.source.size() <= CHECKED_BYTES:
             if all(time.monotonic() < deadline for _ in reader):
                 reader.finish()
+                whole.append((reader.source.name, vars(reader.tally)))
             reader.raise_faults()
-            refuse_preferences(reader.source.name, reader.tally.shapes)
+    holds_preferences(spec, [(reader.source.name, vars(reader.tally)) for reader in readers])
+    if len(whole) == len(list(spec.all_datasets())):
+        count = len(spec.training_datasets())
+        settle_heads(spec.heads, whole[:count], whole[count:])
 
 
-def refuse_preferences(name: str, shapes: Iterable[str]) -> None:
-    if any(shape.startswith("preference") for shape in shapes):
+def holds_preferences(spec: DataSpec, datasets: list[Tallied]) -> bool:
+    """Pairs are a task of their own, so they are refused beside other rows and beside heads."""
+    found = {shape.startswith("preference"): name for name, tally in datasets for shape in tally["shapes"]}
+    if True in found and (False in found or spec.heads):
+        other = f"the other rows of {found[False]}" if False in found else "heads"
         raise DataError(
-            f"{name} holds preference pairs, which cannot be trained on yet. To learn the chosen answers "
-            "alone, set columns.completion=chosen.",
+            f"The preference pairs of {found[True]} cannot be trained together with {other}. Train one after "
+            "the other, or set columns.completion=chosen to learn the chosen answers alone.",
             "columns",
         )
+    return True in found

@@ -26,9 +26,11 @@ class Record:
     continues: bool = False
     difficulty: float = 0.0
     key: int = 0
+    targets: dict[str, Any] | None = None  # by head
+    extra: Any = None  # the cell that its reader was asked to pass on
 
     def to_json(self) -> dict[str, Any]:
-        names = ("messages", "tools", "chosen", "rejected", "text", "input_ids", "labels")
+        names = ("messages", "tools", "chosen", "rejected", "text", "input_ids", "labels", "targets")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def turns(self) -> list[Message]:

@@ -23,6 +23,7 @@ _FIX = "Change the data, or set chat_template to one that keeps it."
 class Rendered(NamedTuple):
     text: str
     spans: list[Span]
+    side: int = 1  # -1 for the rejected one of a pair
 
 
 class Renderer:
@@ -37,11 +38,7 @@ class Renderer:
 
         Turns before `first` are context.
         """
-        trained = [
-            i
-            for i, m in enumerate(messages)
-            if i >= first and m["role"] == "assistant" and m.get("weight", 1)
-        ]
+        trained = trained_turns(messages, first)
         everything = self._train_on == "all" and not first
         if not trained and not everything:
             return []
@@ -63,6 +60,13 @@ class Renderer:
         if all(whole.startswith(turn.text[: turn.spans[0][1]]) for turn in turns[:-1]):
             return [Rendered(whole, [turn.spans[0] for turn in turns])]
         return turns
+
+    def prompt(self, messages: list[Message], tools: Tools) -> Rendered:
+        """A conversation with no answer to learn, as it stands when the model is to write one."""
+        messages = list(map(_for_template, messages))
+        self.forms_used.update(forms := self.template.forms_for(messages, tools))
+        asks = messages[-1]["role"] != "assistant"
+        return Rendered(self.template.render(self.template.text(forms), messages, tools, prompt=asks), [])
 
     def _turn(self, source: str, messages: list[Message], tools: Tools) -> Rendered:
         """The conversation as it stands when its last turn has just been written."""
@@ -88,6 +92,12 @@ class Renderer:
         except RowError:
             return None  # it wants more than roles and contents; the real rendering will tell
         return next((i for i, role in enumerate(roles) if str(i) not in found and role != "tool"), None)
+
+
+def trained_turns(messages: list[Message], first: int) -> list[int]:
+    return [
+        i for i, m in enumerate(messages) if i >= first and m["role"] == "assistant" and m.get("weight", 1)
+    ]
 
 
 def _for_template(message: Message) -> Message:

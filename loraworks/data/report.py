@@ -1,11 +1,13 @@
 """The data report: what was read, what was left out and why, and what will be trained."""
 
+import json
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from loraworks.data.building import IGNORED
+from loraworks.data.examples import Example
 from loraworks.data.prepare import Prepared
 from loraworks.data.rows import tally_report
 from loraworks.data.tokenizing import settle_lengths
@@ -88,7 +90,16 @@ def _sample(data: Prepared, number: int) -> dict[str, Any]:
             text = f"{text[: _SAMPLE_CHARS // 2]} [...] {text[-_SAMPLE_CHARS // 2 :]}"
         segments.append({"text": text, "trained": trained})
     row = data.parts[part].tokens.index["row"][number - data.starts[part]]
-    return {"dataset": data.parts[part].name, "row": int(row), "segments": segments}
+    return {"dataset": data.parts[part].name, "row": int(row), "segments": segments} | (
+        {"labels": shown} if (shown := _labels(example)) else {}
+    )
+
+
+def _labels(example: Example) -> dict[str, str]:
+    return {
+        name: json.dumps(label, ensure_ascii=False)[:200]
+        for name, label in example.extras.get("targets", {}).items()
+    }
 
 
 def _notes(data: Prepared, report: dict[str, Any]) -> list[str]:

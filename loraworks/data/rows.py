@@ -51,6 +51,8 @@ class Tally:
     dropped_sequences: Counter[str] = field(default_factory=Counter)  # of rows that keep others
     invalid: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)  # of the first row
+    labels: dict[str, Counter[str]] = field(default_factory=dict)  # by head
 
     def note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < 100:
@@ -99,4 +101,4 @@ def tally_report(name: str, tally: Mapping[str, Any]) -> dict[str, Any]:
         "dropped": dict(tally["dropped"]),
         "invalid": list(tally["invalid"]),
         "notes": notes,
-    }
+    } | ({"labels": dict(tally["labels"])} if tally["labels"] else {})

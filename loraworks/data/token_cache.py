@@ -1,8 +1,8 @@
 """A dataset's token sequences on disk, written once and memory-mapped.
 
 An entry is a folder: `ids.bin` (uint32), `trained.bin` (one byte a token), `index.bin` (a row of
-`INDEX` for each sequence) and `summary.json`. FORMAT is part of its name, so an entry of another
-version is never read, only made again.
+`INDEX` for each sequence), `extras.bin` (JSON, for those that have any) and `summary.json`.
+FORMAT is part of its name, so an entry of another version is never read, only made again.
 """
 
 import json
@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from loraworks.data.tokenizing import Sequence
+from loraworks.data.sequences import Sequence
 from loraworks.errors import writing_to
 
 FORMAT = 1
@@ -33,6 +33,7 @@ INDEX = np.dtype(
         ("key", "<u8"),  # equal for duplicates
         ("difficulty", "<f4"),
         ("truncated", "?"),
+        ("extras_end", "<u8"),
     ]
 )
 
@@ -43,15 +44,20 @@ class Tokens:
         self.index = np.memmap(folder / "index.bin", INDEX, "r", shape=self.summary["sequences"])
         self._ids = np.memmap(folder / "ids.bin", "<u4", "r", shape=self.summary["tokens"])
         self._trained = np.memmap(folder / "trained.bin", "?", "r", shape=self.summary["tokens"])
+        size = self.summary["extras"]
+        self._extras = np.memmap(folder / "extras.bin", "u1", "r", shape=size) if size else np.empty(0, "u1")
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def __getitem__(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """A sequence's ids, and which of them are trained."""
+    def __getitem__(self, number: int) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+        """A sequence's ids, which of them are trained, and its extras."""
         start = int(self.index["start"][number])
         end = start + int(self.index["length"][number])
-        return np.array(self._ids[start:end], np.int64), np.array(self._trained[start:end])
+        ends = self.index["extras_end"]
+        extras = self._extras[ends[number - 1] if number else 0 : ends[number]].tobytes()
+        ids, trained = np.array(self._ids[start:end], np.int64), np.array(self._trained[start:end])
+        return ids, trained, json.loads(extras or b"{}")
 
 
 def cached(
@@ -78,29 +84,28 @@ def cached(
 
 def _write(folder: Path, sequences: Iterable[Sequence]) -> dict[str, int]:
     rows: list[tuple[Any, ...]] = []
-    count = tokens = 0
+    count = tokens = extras_end = 0
     with (
         (folder / "ids.bin").open("wb", 2**20) as ids,
         (folder / "trained.bin").open("wb", 2**20) as trained,
         (folder / "index.bin").open("wb") as index,
+        (folder / "extras.bin").open("wb", 2**20) as extras,
     ):
         for sequence in sequences:
             record, length = sequence.record, len(sequence.ids)
-            mask = bytearray(length)
-            for start, end in sequence.spans:
-                mask[start:end] = b"\1" * (end - start)
+            mask = sequence.mask()
             ids.write(array("I", sequence.ids))
             trained.write(mask)
             key = (record.key + sequence.block) % 2**64
-            rows.append(
-                (tokens, length, mask.count(1, 1), record.row, key, record.difficulty, sequence.truncated)
-            )
+            extras_end += extras.write(json.dumps(sequence.extras).encode()) if sequence.extras else 0
+            about = record.row, key, record.difficulty, sequence.truncated, extras_end
+            rows.append((tokens, length, mask.count(1, 1), *about))
             count, tokens = count + 1, tokens + length
             if len(rows) == 4096:
                 index.write(np.array(rows, INDEX).tobytes())
                 rows.clear()
         index.write(np.array(rows, INDEX).tobytes())
-    return {"sequences": count, "tokens": tokens}
+    return {"sequences": count, "tokens": tokens, "extras": extras_end}
 
 
 def _forget_unused(root: Path) -> None:

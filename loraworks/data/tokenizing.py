@@ -1,38 +1,28 @@
 """Records to token sequences, with the tokens that are trained."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from loraworks.data.building import IGNORED
-from loraworks.data.reading import RecordReader
+from loraworks.data.reading import NO_LABEL, RecordReader
 from loraworks.data.records import Record
 from loraworks.data.rendering import Rendered, Renderer, Span
 from loraworks.data.rows import RowError
+from loraworks.data.sequences import Sequence, joined, with_targets
+from loraworks.data.source_target import SourceAndTarget
 from loraworks.data.templates import ChatTemplate
-from loraworks.errors import SpecError
+from loraworks.errors import DataError, SpecError
 from loraworks.models.vocabulary import Vocabulary
 from loraworks.spec import DataSpec
 
 _BATCH_CHARS = 2**18
 _AUTO_LENGTH, _AUTO_BLOCK = 8192, 1024
-
-
-class Sequence(NamedTuple):
-    record: Record
-    ids: list[int]
-    spans: list[Span]  # of tokens
-    block: int = 0
-    truncated: bool = False
-
-    @property
-    def trained(self) -> int:
-        """Nothing predicts the first token, so it does not count."""
-        return sum(end - max(start, 1) for start, end in self.spans if end > max(start, 1))
 
 
 def settle_lengths(spec: DataSpec, vocabulary: Vocabulary) -> tuple[int, int]:
@@ -56,7 +46,8 @@ class Encoder:
     def __init__(self, spec: DataSpec, vocabulary: Vocabulary) -> None:
         self._spec, self._vocabulary = spec, vocabulary
         self._longest, self._block = settle_lengths(spec, vocabulary)
-        self.has_conversations = False
+        self._kind, self.has_conversations = vocabulary.architecture, False
+        self._learns_tokens = self._kind != "encoder" and not (spec.heads and spec.next_token_weight == 0)
 
     @cached_property
     def renderer(self) -> Renderer:
@@ -75,33 +66,72 @@ class Encoder:
 
     @cached_property
     def _text_frame(self) -> tuple[list[int], list[int]]:
-        """The start token, if this tokenizer adds one to plain text, and the end token."""
-        tokenizer = self._vocabulary.tokenizer
-        first = self._backend.encode("a").ids[:1]
+        """What goes before a text and after it. A decoder's text ends with its end token."""
+        tokenizer, probe = self._vocabulary.tokenizer, self._backend.encode("a")
+        if self._kind != "decoder":
+            added = probe.special_tokens_mask
+            return probe.ids[: added.index(0)], probe.ids[len(added) - added[::-1].index(0) :]
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        return first if first == [tokenizer.bos_token_id] else [], eos
+        return probe.ids[:1] if probe.ids[:1] == [tokenizer.bos_token_id] else [], eos
 
     def sequences(self, reader: RecordReader) -> Iterator[Sequence]:
         follows = False  # whether this text goes on from the one before
         for record, rendered, encodings in self._tokenized(reader):
-            if record.text is not None:
-                found = list(self._blocks(record, encodings[0].ids, follows))
-            elif record.input_ids is not None:
-                found = [self._given(record)]
-            else:
-                pairs = zip(rendered, encodings, strict=True)
-                found = [Sequence(record, e.ids, _token_spans(e, r.spans)) for r, e in pairs]
-            follows = record.continues
             try:
+                found = self._found(record, rendered, encodings, follows)
                 kept, reason = self._within_limits(found)
             except RowError as error:
                 reader.reject(record.place, error)
                 continue
+            finally:
+                follows = record.continues
             if not kept:
                 reader.tally.dropped[reason] += 1
-            elif len(kept) < len(found):
+            elif len(kept) < len(found) and record.chosen is None:
                 reader.tally.dropped_sequences[reason] += len(found) - len(kept)
             yield from kept
+
+    def encode(self, record: Record) -> list[Sequence]:
+        """One record, whether or not it has anything to learn. Raises `RowError`."""
+        rendered = self._render(record)
+        encodings = self._backend.encode_batch([r.text for r in rendered], add_special_tokens=False)
+        return [s for each in self._found(record, rendered, encodings, False) if (s := self._fitted(each))]
+
+    def _found(
+        self, record: Record, rendered: list[Rendered], encodings: list[Any], follows: bool
+    ) -> list[Sequence]:
+        if record.text is not None and not self._spec.heads:
+            return list(self._blocks(record, encodings[0].ids, follows))
+        if record.text is not None:
+            start, end = self._text_frame
+            start = [] if encodings[0].ids[:1] == start else start
+            ids = start + encodings[0].ids + end
+            words = [
+                len(start) + last - 1
+                for _, last in _token_spans(
+                    encodings[0], [w.span() for w in re.finditer(r"\S+", record.text)]
+                )
+            ]
+            found = [with_targets(Sequence(record, ids, [(0, len(ids))]), self._spec.heads, words)]
+        elif record.input_ids is not None:
+            found = [self._given(record)]
+        elif self._kind == "encoder_decoder":
+            start, end = self._text_frame
+            found = [
+                Sequence(
+                    record,
+                    start + source.ids + end + target.ids + end,
+                    [(cut, cut + len(target) + len(end))],
+                    side=r.side,
+                )
+                for r, source, target in zip(rendered[::2], encodings[::2], encodings[1::2], strict=True)
+                if (cut := len(start) + len(source) + len(end))
+            ]
+        else:
+            pairs = zip(rendered, encodings, strict=True)
+            found = [Sequence(record, e.ids, _token_spans(e, r.spans), side=r.side) for r, e in pairs]
+            found[-1:] = [with_targets(last, self._spec.heads, None) for last in found[-1:]]
+        return found if self._learns_tokens else [sequence._replace(spans=[]) for sequence in found]
 
     def _tokenized(self, reader: RecordReader) -> Iterator[tuple[Record, list[Rendered], list[Any]]]:
         """The tokenizer works on one batch, outside the GIL, while the next is read and rendered."""
@@ -113,7 +143,7 @@ class Encoder:
         with ThreadPoolExecutor(1) as pool:
             waiting = None
             for batch in self._batches(reader):
-                texts = [text for _, rendered in batch for text, _ in rendered]
+                texts = [each.text for _, rendered in batch for each in rendered]
                 started = batch, pool.submit(self._backend.encode_batch, texts, add_special_tokens=False)
                 if waiting:
                     yield from results(*waiting)
@@ -130,22 +160,41 @@ class Encoder:
                 reader.reject(record.place, error)
                 continue
             batch.append((record, rendered))
-            size += 64 + sum(len(text) for text, _ in rendered) + len(record.input_ids or ())
+            size += 64 + sum(len(each.text) for each in rendered) + len(record.input_ids or ())
             if size > _BATCH_CHARS:
                 yield batch
                 batch, size = [], 0
         yield batch
 
     def _render(self, record: Record) -> list[Rendered]:
+        self._check_kind(record)
         if record.messages is None:
             return [] if record.text is None else [Rendered(record.text, [])]
+        renderer = SourceAndTarget(self._spec.train_on) if self._kind == "encoder_decoder" else self.renderer
         if record.chosen is None or record.rejected is None:
-            return self.renderer.render(record.messages, record.tools)
+            found = renderer.render(record.messages, record.tools)
+            return found or (
+                [self.renderer.prompt(record.messages, record.tools)] if self._spec.heads else []
+            )
         return [
-            rendered
-            for side in (record.chosen, record.rejected)
-            for rendered in self.renderer.render(record.messages + side, record.tools, len(record.messages))
+            rendered._replace(side=sign)
+            for side, sign in ((record.chosen, 1), (record.rejected, -1))
+            for rendered in renderer.render(record.messages + side, record.tools, len(record.messages))
         ]
+
+    def _check_kind(self, record: Record) -> None:
+        if self._kind == "encoder" and record.messages is not None:
+            problem = (
+                "is a conversation, but the base model is an encoder, which reads a text. Set columns.text"
+            )
+        elif self._kind == "encoder_decoder" and record.messages is None:
+            problem = (
+                "has no prompt and answer, which an encoder-decoder model learns from. Set columns.prompt and "
+                "columns.completion"
+            )
+        else:
+            return
+        raise DataError(f"{record.place or 'The input'} {problem}, or use a decoder.", "columns")
 
     def _blocks(self, record: Record, ids: list[int], follows: bool) -> Iterator[Sequence]:
         start, end = self._text_frame
@@ -177,34 +226,48 @@ class Encoder:
                 spans.append(
                     (spans.pop()[0] if spans and spans[-1][1] == position else position, position + 1)
                 )
-        return Sequence(record, ids[start:end], spans)
+        positions = list(range(-start, len(ids) - start))
+        return with_targets(Sequence(record, ids[start:end], spans), self._spec.heads, positions)
 
     def _within_limits(self, found: list[Sequence]) -> tuple[list[Sequence], str]:
         """The sequences that stay, and why the others go."""
-        kept, reason, longest, policy = [], "no trained token", self._longest, self._spec.overlong
+        kept, reason = [], NO_LABEL if self._spec.heads else "no trained token"
         for sequence in found:
-            if (highest := max(sequence.ids, default=0)) >= self._vocabulary.size:
-                raise RowError(
-                    f"it has the token id {highest}, outside the model's vocabulary of "
-                    f"{self._vocabulary.size}."
-                )
-            if len(sequence.ids) > longest:
-                if policy == "error":
-                    raise RowError(
-                        f"it has {len(sequence.ids)} tokens, above max_seq_length, {longest}. Raise that, "
-                        "or set "
-                        "overlong to truncate or drop."
-                    )
-                if policy == "drop":
-                    reason = "longer than max_seq_length"
-                    continue
-                spans = [(start, min(end, longest)) for start, end in sequence.spans if start < longest]
-                sequence = sequence._replace(ids=sequence.ids[:longest], spans=spans, truncated=True)
-                reason = reason if sequence.trained else "no trained token within max_seq_length"
-            if sequence.trained:
-                kept.append(sequence)
-        whole_or_nothing = found and found[0].record.chosen is not None
-        return [] if whole_or_nothing and len(kept) < len(found) else kept, reason
+            if not (fitted := self._fitted(sequence)):
+                reason = "longer than max_seq_length"
+            elif fitted.trained or fitted.extras.get("targets"):
+                kept.append(fitted)
+            elif fitted.truncated:
+                reason = "no trained token within max_seq_length"
+        if not found or found[0].record.chosen is None:
+            return kept, reason
+        whole = len(kept) == len(found) and {sequence.side for sequence in kept} == {1, -1}
+        return [joined(kept)] if whole else [], reason
+
+    def _fitted(self, sequence: Sequence) -> Sequence | None:
+        """None if it is too long, and such rows are dropped."""
+        longest, policy = self._longest, self._spec.overlong
+        if (highest := max(sequence.ids, default=0)) >= self._vocabulary.size:
+            raise RowError(
+                f"it has the token id {highest}, outside the model's vocabulary of {self._vocabulary.size}."
+            )
+        # The limit is for each of an encoder-decoder's sides.
+        source = sequence.spans[0][0] if self._kind == "encoder_decoder" else 0
+        if (length := max(source, len(sequence.ids) - source)) <= longest:
+            return sequence
+        if policy == "error":
+            raise RowError(
+                f"it has {length} tokens, above max_seq_length, {longest}. Raise that, or set overlong to "
+                "truncate or drop."
+            )
+        if policy == "drop":
+            return None
+        # What an encoder reads keeps its closing token.
+        ending = len(self._text_frame[1]) if self._kind != "decoder" else 0
+        if source > longest:
+            sequence, source = sequence.without(longest - ending, source - ending), longest
+        ending *= self._kind == "encoder"
+        return sequence.without(source + longest - ending, len(sequence.ids) - ending)
 
 
 def _token_spans(encoding: Any, spans: list[Span]) -> list[Span]:

@@ -1,6 +1,7 @@
 """Checkpoints: only what is trained, and all that is needed to go on exactly.
 
 `checkpoints/step-N/` holds `weights.safetensors`, `optimizer.safetensors`, `random.safetensors`,
+`prepared.safetensors` (what the task worked out from the first weights, such as DPO's reference),
 `metrics.jsonl` up to step N, and `state.json`, which has the format's version and each other
 file's SHA-256. The schedule and the place in the data follow from the step and the spec.
 """
@@ -37,7 +38,7 @@ class Checkpoint:
         return (self.ranks or ALONE).from_first(lambda: load_file(self.folder / f"{name}.safetensors"))
 
     @torch.no_grad()
-    def load_weights(self, parameters: Mapping[str, torch.nn.Parameter]) -> None:
+    def load_weights(self, parameters: Mapping[str, torch.Tensor]) -> None:
         weights = self.tensors("weights")
         if {n: w.shape for n, w in weights.items()} != {n: p.shape for n, p in parameters.items()}:
             raise ConflictError(

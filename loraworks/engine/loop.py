@@ -4,8 +4,10 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +43,14 @@ class Totals:
     skipped_steps: int = 0
     peak_memory_bytes: int = 0
     loss: float | None = None
-    eval_loss_before: float | None = None
-    eval_loss: float | None = None
-    best_eval_loss: float | None = None
+    # Held-out `loss`, and the task's measures.
+    before: dict[str, Any] | None = None
+    latest: dict[str, Any] | None = None
+    best: dict[str, Any] | None = None
     best_step: int | None = None
+    evaluated_step: int = 0
+    stale_evaluations: int = 0  # in a row, that have not improved by `min_delta` on
+    last_improvement: float | None = None
 
 
 @dataclass
@@ -59,6 +65,7 @@ class Loop:
     reporting: Reporting
     output: Path
     identity: dict[str, Any]  # stored with each checkpoint, for whoever resumes it
+    tracking: Callable[[], AbstractContextManager[Callable[[dict[str, Any]], None]]]
 
     def __post_init__(self) -> None:
         self.totals = Totals()
@@ -70,35 +77,48 @@ class Loop:
     def run(self, start: Checkpoint | None) -> Totals:
         self._begin(start)
         totals, last = self.totals, self.order.total_steps
-        while totals.step < last:
-            step = totals.step + 1
-            try:
-                line = self._step(step)
-            except Stopped:  # between passes, so the weights are still those of the step before
-                self._save()
-                raise
-            if len(self.held_out) and (step % int(self.spec.eval_steps) == 0 or step == last):
-                line |= self._evaluate(step)
-            self._record(line)
-            overdue = self.ranks.most(time.monotonic() - self._saved_at) >= self.spec.save_seconds
-            if overdue or step % self.spec.save_steps == 0 or step in (last, totals.best_step):
-                self._save()
+        with self.tracking() as track:
+            while totals.step < last and not self._stops_early():
+                step = totals.step + 1
+                try:
+                    line = self._step(step)
+                except Stopped:  # between passes, so the weights are still those of the step before
+                    self._save()
+                    raise
+                if len(self.held_out) and (step % int(self.spec.eval_steps) == 0 or step == last):
+                    line |= self._evaluate(step)
+                self._record(line)
+                track(line)
+                overdue = self.ranks.most(time.monotonic() - self._saved_at) >= self.spec.save_seconds
+                if overdue or step % self.spec.save_steps == 0 or step == totals.best_step:
+                    self._save()
+        self._save()
         return totals
+
+    def _stops_early(self) -> bool:
+        rule = self.spec.early_stopping
+        return rule is not None and self.totals.stale_evaluations >= rule.patience
 
     def _begin(self, start: Checkpoint | None) -> None:
         if self.ranks.first:
             with outputs.published(self.output / outputs.METRICS) as path:
                 path.write_bytes((start.folder / outputs.METRICS).read_bytes() if start else b"")
+        self._prepared = self.task.prepare(
+            lambda: [*self.order.all_examples().tolist(), *self.held_out],
+            partial(self.stepper.summing, between=self.reporting.update),
+            start.tensors("prepared") if start else {},
+        )
         if start:
             self._restore(start)
             log.info("Going on from the checkpoint of step %d.", self.totals.step)
-            if len(self.held_out) and self.totals.step == self.order.total_steps:
+            if len(self.held_out) and self.totals.evaluated_step < self.totals.step == self.order.total_steps:
                 self._evaluate(self.totals.step)  # the run may have been shortened to end here
         elif len(self.held_out):
             self.reporting.update(phase="evaluating")
-            loss = self.stepper.evaluate(self.held_out, self.reporting.update)
-            self.totals.eval_loss_before = self.totals.eval_loss = loss
-            log.info("Before training: held-out loss %.4f, perplexity %.2f.", loss, perplexity(loss))
+            self.totals.before = self.totals.latest = self.stepper.evaluate(
+                self.held_out, self.reporting.update
+            )
+            log.info("Before training: held-out loss %.4f.", self.totals.before["loss"])
         self._report()
 
     def _step(self, step: int) -> dict[str, Any]:
@@ -132,6 +152,7 @@ class Loop:
             "tokens": result.tokens,
             "seconds": seconds,
             "memory_bytes": memory,
+            **result.measures,
         } | ({"skipped": True} if result.skipped else {})
 
     def _note_skip(self, step: int, loss: float) -> None:
@@ -145,19 +166,23 @@ class Loop:
                 f"{kept}Lower learning_rate, or set mixed_precision to bf16 or no."
             )
 
-    def _evaluate(self, step: int) -> dict[str, float]:
+    def _evaluate(self, step: int) -> dict[str, Any]:
         # The result belongs on this step's line, so a pause waits for it.
         self.reporting.update(("cancel",), phase="evaluating")
         totals = self.totals
-        totals.eval_loss = loss = self.stepper.evaluate(
+        totals.latest = found = self.stepper.evaluate(
             self.held_out, lambda: self.reporting.update(("cancel",))
         )
-        if (
-            loss < (math.inf if totals.best_eval_loss is None else totals.best_eval_loss)
-            and not self._skips_in_a_row
-        ):
-            totals.best_eval_loss, totals.best_step = loss, step
-        return {"eval_loss": loss, "eval_perplexity": perplexity(loss)}
+        totals.evaluated_step = step
+        loss = math.inf if self._skips_in_a_row else found["loss"]
+        if loss < (totals.best["loss"] if totals.best else math.inf):
+            totals.best, totals.best_step = found, step
+        least = self.spec.early_stopping.min_delta if self.spec.early_stopping else 0
+        if loss < (math.inf if totals.last_improvement is None else totals.last_improvement - least):
+            totals.stale_evaluations, totals.last_improvement = 0, loss
+        else:
+            totals.stale_evaluations += 1
+        return {f"eval_{name}": value for name, value in found.items()}
 
     def _record(self, line: dict[str, Any]) -> None:
         if self.ranks.first:
@@ -188,7 +213,7 @@ class Loop:
             current_epoch=self._epoch(),
             current_step=totals.step,
             current_loss=totals.loss,
-            eval_loss=totals.eval_loss,
+            eval_loss=totals.latest and totals.latest["loss"],
             **more,
         )
 
@@ -204,9 +229,10 @@ class Loop:
             "scaler": stepper.scaler.state_dict(),
         }
         tensors: dict[str, Any] = {
-            "weights": self.task.parameters,
+            "weights": self.task.parameters | self.task.buffers(),
             "optimizer": optimizer_state(stepper.optimizer, self.task.parameters),
             "random": {"torch": torch.get_rng_state()},
+            "prepared": self._prepared,
         }
         if self.ranks.first:  # what is trained is whole, and the same, on every rank
             self._checkpoints.save(totals.step, state, tensors)
@@ -216,7 +242,7 @@ class Loop:
 
     def _restore(self, start: Checkpoint) -> None:
         stepper = self.stepper
-        start.load_weights(self.task.parameters)
+        start.load_weights(self.task.parameters | self.task.buffers())
         restore_optimizer(stepper.optimizer, self.task.parameters, start.tensors("optimizer"))
         torch.set_rng_state(start.tensors("random")["torch"].clone())
         if start.state["scaler"]:
@@ -224,7 +250,3 @@ class Loop:
         stepper.recoveries = start.state["recoveries"]
         self.totals = Totals(**start.state["totals"])
         self._saved_step = self.totals.step
-
-
-def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))

@@ -1,44 +1,41 @@
 """AdamW, its schedule, and its state as plain tensors and numbers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from loraworks.errors import SpecError
+from loraworks.models.imports import import_bitsandbytes
 from loraworks.spec import Spec
 
 Parameters = Mapping[str, torch.nn.Parameter]
 
 
-def build_optimizer(spec: Spec, parameters: Sequence[torch.nn.Parameter]) -> torch.optim.Optimizer:
-    # Norms and biases are the parameters with one dimension.
+def build_optimizer(
+    spec: Spec, parameters: Parameters, rate_share: Callable[[str], float] = lambda name: 1
+) -> torch.optim.Optimizer:
+    """A group's `share` is its rate, as a multiple of the schedule's."""
+    alike: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
+    for name, parameter in parameters.items():
+        # Norms and biases are the parameters with one dimension.
+        alike.setdefault((spec.weight_decay * (parameter.ndim > 1), rate_share(name)), []).append(parameter)
     groups = [
-        {"params": group, "weight_decay": decay}
-        for group, decay in (
-            ([p for p in parameters if p.ndim > 1], spec.weight_decay),
-            ([p for p in parameters if p.ndim <= 1], 0.0),
-        )
-        if group
+        {"params": group, "weight_decay": decay, "share": share} for (decay, share), group in alike.items()
     ]
     settings: dict[str, Any] = {"lr": spec.learning_rate, "betas": spec.betas, "eps": spec.epsilon}
     if not spec.use_8bit_optimizer:
         return torch.optim.AdamW(groups, fused=True, **settings)
-    if parameters[0].device.type == "mps":
+    if next(iter(parameters.values())).device.type == "mps":
         raise SpecError(
             "use_8bit_optimizer needs a CUDA device or the CPU, not MPS. Turn it off.", "use_8bit_optimizer"
         )
-    try:
-        import bitsandbytes
-    except ImportError:
-        raise SpecError("use_8bit_optimizer needs bitsandbytes. Install it.", "use_8bit_optimizer") from None
+    if not import_bitsandbytes():
+        raise SpecError("use_8bit_optimizer needs bitsandbytes. Install it.", "use_8bit_optimizer")
+    import bitsandbytes
+
     return bitsandbytes.optim.AdamW8bit(groups, **settings)
-
-
-def state_bytes(spec: Spec, parameters: Sequence[torch.nn.Parameter]) -> int:
-    """Two moments a weight. bitsandbytes keeps those of small tensors in fp32."""
-    return sum(p.numel() * (2 if spec.use_8bit_optimizer and p.numel() >= 4096 else 8) for p in parameters)
 
 
 def learning_rate(spec: Spec, step: int, total_steps: int) -> float:

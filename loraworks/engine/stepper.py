@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from loraworks.engine.optimizers import build_optimizer
-from loraworks.engine.task import Task
+from loraworks.engine.task import Sums, Task
 from loraworks.memory.meters import Meter
 from loraworks.memory.shortfall import shortfall
 from loraworks.memory.tuner import Plan
@@ -31,9 +31,14 @@ class StepResult:
     grad_norm: float
     tokens: int
     skipped: bool
+    measures: dict[str, Any]
 
 
 def split(task: Task, examples: Sequence[Any], tokens: float) -> list[list[Any]]:
+    return [piece for group in task.groups(examples) for piece in _split(task, group, tokens)]
+
+
+def _split(task: Task, examples: Sequence[Any], tokens: float) -> list[list[Any]]:
     """Longest first, each where it adds least, as beside its prefix. One above `tokens` goes alone, uncut."""
     tokens = min(tokens, task.most_tokens)
     if task.cost(examples) <= tokens:
@@ -48,11 +53,26 @@ def split(task: Task, examples: Sequence[Any], tokens: float) -> list[list[Any]]
     return pieces
 
 
+def _at_hand(numbers: Sequence[int]) -> list[Sequence[int]]:
+    return [numbers[i : i + _EXAMPLES_AT_HAND] for i in range(0, len(numbers), _EXAMPLES_AT_HAND)]
+
+
+def _detached(sums: Sums) -> Sums:
+    return {name: value.detach() for name, value in sums.items()}
+
+
+def _add(total: Sums, sums: Sums) -> None:
+    total.update({name: total.get(name, 0) + value for name, value in sums.items()})
+
+
 class Stepper:
     def __init__(self, spec: Spec, task: Task, meter: Meter, ranks: Ranks, plan: Plan) -> None:
         self._spec, self._task, self._meter, self._ranks = spec, task, meter, ranks
         self._parameters = list(task.parameters.values())
-        self.optimizer = build_optimizer(spec, self._parameters)
+        self.optimizer = build_optimizer(spec, task.parameters, lambda name: task.part_of(name)[1])
+        self._parts: dict[str, list[torch.nn.Parameter]] = {}
+        for name, parameter in task.parameters.items():
+            self._parts.setdefault(task.part_of(name)[0], []).append(parameter)
         self.scaler = torch.amp.GradScaler(meter.device.type, enabled=task.dtype == torch.float16)
         self.plan = plan
         self.recoveries = 0
@@ -61,43 +81,71 @@ class Stepper:
 
     def step(self, numbers: Sequence[int], step: int, rate: float, between: Callable[[], None]) -> StepResult:
         """`between` is called before each pass, and may raise to give the step up unapplied."""
-        examples = self._task.examples(numbers)
-        counts = self._task.counts(examples)
-        own_loss = self._fitted(partial(self._passes, examples, counts, step, between))
+        task, examples = self._task, self._task.examples(numbers)
+        counts = task.counts(examples)
+
+        def learn(piece: list[Any], real: bool) -> Sums:
+            sums = task.losses(piece, step)
+            self._meter.sample()
+            self.scaler.scale(self._weighted(sums, counts) * real).backward()
+            return sums
+
+        own = self._fitted(partial(self._passes, examples, learn, between))
         # Each rank has divided by the whole step's counts, so their gradients add up, unaveraged.
-        loss = self._ranks.total(own_loss, self._parameters)
+        self._ranks.sum_gradients(self._parameters)
+        sums = self._of_all_ranks(own)
+        loss, measures = float(self._weighted(sums, counts)), task.measures(sums, counts, False)
 
         self.scaler.unscale_(self.optimizer)
+        for part, parameters in self._parts.items() if len(self._parts) > 1 else ():
+            gradients = [p.grad for p in parameters if p.grad is not None]
+            measures[f"grad_norm/{part}"] = float(torch.nn.utils.get_total_norm(gradients))
         norm = float(torch.nn.utils.clip_grad_norm_(self._parameters, self._spec.max_grad_norm or math.inf))
         finite = math.isfinite(norm) and math.isfinite(loss)
         if finite:
             for group in self.optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * group["share"]
             self.optimizer.step()
         self.scaler.update()
         self._meter.sample()
         self.optimizer.zero_grad()
-        return StepResult(loss, norm, sum(map(self._task.length, examples)), not finite)
+        return StepResult(loss, norm, sum(map(task.length, examples)), not finite, measures)
+
+    def evaluate(self, numbers: Sequence[int], between: Callable[[], None]) -> dict[str, Any]:
+        """The `loss`, and the task's measures."""
+        task, counts = self._task, Counter[str]()
+        for batch in _at_hand(numbers):
+            counts.update(task.counts(task.examples(batch)))
+        sums = self.summing(numbers, lambda piece: task.losses(piece, None), between)
+        return {"loss": float(self._weighted(sums, counts)), **task.measures(sums, counts, True)}
 
     @torch.no_grad()
-    def evaluate(self, numbers: Sequence[int], between: Callable[[], None]) -> float:
+    def summing(
+        self, numbers: Sequence[int], work: Callable[[list[Any]], Sums], between: Callable[[], None]
+    ) -> Sums:
         """Keeps sums only."""
-        batches = [numbers[i : i + _EXAMPLES_AT_HAND] for i in range(0, len(numbers), _EXAMPLES_AT_HAND)]
-        counts: Counter[str] = Counter()
-        for batch in batches:
-            counts.update(self._task.counts(self._task.examples(batch)))
-        return sum(
-            self._ranks.total(
-                self._fitted(partial(self._passes, self._task.examples(b), counts, None, between))
+        total: Sums = {}
+        for batch in _at_hand(numbers):
+            passes = partial(
+                self._passes, self._task.examples(batch), lambda piece, real: work(piece), between
             )
-            for b in batches
-        )
+            _add(total, self._of_all_ranks(self._fitted(passes)))
+        return total
+
+    def _weighted(self, sums: Sums, counts: Mapping[str, int]) -> torch.Tensor:
+        return torch.stack([w * sums[n] / max(1, counts[n]) for n, w in self._task.weights.items()]).sum()
+
+    def _of_all_ranks(self, own: Sums) -> Sums:
+        total: Sums = {}
+        for sums in self._ranks.gather({name: value.cpu() for name, value in own.items()}):
+            _add(total, sums)
+        return total
 
     def _passes(
-        self, examples: list[Any], counts: dict[str, int], step: int | None, between: Callable[[], None]
-    ) -> torch.Tensor:
-        """The loss of this rank's share of the examples."""
-        task, total = self._task, torch.zeros((), device=self._meter.device)
+        self, examples: list[Any], work: Callable[[list[Any], bool], Sums], between: Callable[[], None]
+    ) -> Sums:
+        """Over this rank's share of the examples."""
+        task, total = self._task, Sums()
         self.optimizer.zero_grad()
         own = self._ranks.share(examples, task.length)
         pieces = split(task, own, self.plan.micro_batch_tokens) if own else []
@@ -106,19 +154,11 @@ class Stepper:
             real = number < len(pieces)
             self._piece = pieces[number] if real else [task.shortened(examples[0], _FILLER_TOKENS)]
             between()
-            total += self._meter.capped(partial(self._pass, self._piece, counts, step, real))
+            sums = self._meter.capped(lambda: _detached(work(self._piece, real)))  # noqa: B023
+            _add(total, sums if real else {})
         return total
 
-    def _pass(self, piece: list[Any], counts: dict[str, int], step: int | None, real: bool) -> torch.Tensor:
-        sums = self._task.losses(piece, step)
-        loss = torch.stack([self._task.weights[n] * sums[n] / max(1, counts[n]) for n in sums]).sum()
-        loss = loss if real else loss * 0
-        self._meter.sample()
-        if step is not None:
-            self.scaler.scale(loss).backward()
-        return loss.detach()
-
-    def _fitted(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def _fitted(self, work: Callable[[], Sums]) -> Sums:
         """Redo `work` in smaller pieces until it fits. The examples, and so the result, stay the same."""
         while (result := self._ranks.fitting(work)) is None:
             self.optimizer.zero_grad()

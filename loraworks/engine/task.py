@@ -1,44 +1,133 @@
 """What the engine needs from the thing that it trains."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from loraworks.memory.tracing import Activations
+from loraworks.data.order import Order
+from loraworks.engine.reporting import Reporting
+from loraworks.memory.activations import Activations
+from loraworks.memory.census import Census
+from loraworks.memory.meters import Meter
+from loraworks.ranks.group import Ranks
+from loraworks.spec import Spec
+
+Sums = dict[str, torch.Tensor]
+# Adds up what a function gives for each pass over these examples, with no gradients and on all ranks.
+Summing = Callable[[Sequence[int], Callable[[list[Any]], Sums]], Sums]
 
 
-class Task(Protocol):
+@dataclass(frozen=True)
+class Choice:
+    """Whether the fast path is used, and why."""
+
+    used: bool
+    reason: str
+    loss_difference: float | None = None
+    gradient_difference: float | None = None
+
+
+class Task(ABC):
     """An example is whatever `examples` returns; the engine only passes it back.
 
     A step's loss is the weighted total of named terms. Each term is a sum over examples, divided
     by a count that is known before the step starts, so no split can change it.
     """
 
+    model: Any
     parameters: dict[str, torch.nn.Parameter]  # those that are trained
     weights: dict[str, float]  # of each term
     dtype: torch.dtype
-    layers: int  # that can be checkpointed
-    most_tokens: float  # the largest pass that leaves each example's loss unchanged
+    notes: list[str]
+    layers = 0  # that can be checkpointed
+    most_tokens = math.inf  # the largest pass that leaves each example's loss unchanged
+    gains_from_compiling = False
 
+    @abstractmethod
     def examples(self, numbers: Sequence[int]) -> list[Any]: ...
 
+    @abstractmethod
     def longest(self, count: int) -> list[Any]:
         """The training examples that take most memory, the longest first."""
 
-    def shortened(self, example: Any, length: int) -> Any: ...
-
+    @abstractmethod
     def length(self, example: Any) -> int: ...
 
-    def cost(self, examples: Sequence[Any]) -> int:
-        """The tokens that go through the model in one pass over these, padding included."""
-
+    @abstractmethod
     def activations(self, examples: Sequence[Any], *, traced: bool) -> Activations:
         """What a pass would take. Tracing takes a second; without it, the answer is on the generous side."""
 
+    @abstractmethod
     def counts(self, examples: Sequence[Any]) -> dict[str, int]: ...
 
-    def losses(self, examples: Sequence[Any], step: int | None) -> dict[str, torch.Tensor]:
-        """Each term's sum. `step` seeds whatever is random, and is None in evaluation."""
+    @abstractmethod
+    def losses(self, examples: Sequence[Any], step: int | None) -> Sums:
+        """Each term's sum, and any others for `measures`. `step` seeds what is random; None evaluates."""
 
-    def set_checkpointing(self, layers: int) -> None: ...
+    @abstractmethod
+    def choose_path(self, meter: Meter, ranks: Ranks) -> Choice: ...
+
+    @abstractmethod
+    def finish(self, result: dict[str, Any], folder: Path, reporting: Reporting) -> dict[str, Any]:
+        """Export into `folder`, and give what the report has beside `result`. Training is over."""
+
+    def rehearsed(self, examples: Sequence[Any]) -> torch.Tensor:
+        """A loss whose backward pass does all that a step's would."""
+        sums = self.losses(examples, step=0)
+        return torch.stack([sums[name] for name in self.weights]).sum()
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """What training changes beside the parameters."""
+        return {}
+
+    def shortened(self, example: Any, length: int) -> Any:
+        return example
+
+    def cost(self, examples: Sequence[Any]) -> int:
+        """The tokens that go through the model in one pass over these, padding included."""
+        return sum(map(self.length, examples))
+
+    def groups(self, examples: Sequence[Any]) -> list[list[Any]]:
+        """Examples of different groups never share a pass."""
+        return [list(examples)]
+
+    def part_of(self, name: str) -> tuple[str, float]:
+        """What a parameter's gradient norm is logged under, and its share of `learning_rate`."""
+        return "model", 1.0
+
+    def measures(self, sums: Sums, counts: Mapping[str, int], held_out: bool) -> dict[str, Any]:
+        """What is logged beside the total loss."""
+        return {f"loss/{name}": float(sums[name]) / counts[name] for name in self.weights if counts[name]}
+
+    def prepare(self, numbers: Callable[[], Sequence[int]], summing: Summing, kept: Sums) -> Sums:
+        """Work out what needs the first weights, for the run's examples. Checkpoints keep the result."""
+        return {}
+
+    def set_checkpointing(self, layers: int) -> None:  # noqa: B027 (there may be none)
+        pass
+
+
+class Recipe(ABC):
+    """What is known of a task before any weight is loaded. Faults in the spec and the data show here."""
+
+    spec: Spec  # with what the data and the model settle
+    notes: list[str]
+    data_report: dict[str, Any]
+    fingerprint: str  # what a checkpoint knows the data by
+    order: Order
+    trained_on: int  # examples
+    held_out: list[int]
+    mean_length: float
+    census: Census
+
+    @abstractmethod
+    def longest(self, dtype: torch.dtype) -> tuple[Activations, int]:
+        """What the longest example takes by itself, and its length."""
+
+    @abstractmethod
+    def load(self, spec: Spec, dtype: torch.dtype, meter: Meter, sharded_over: Ranks | None) -> Task: ...

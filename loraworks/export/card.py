@@ -4,7 +4,9 @@ import json
 import re
 from typing import Any
 
+from loraworks import outputs
 from loraworks.data.prepare import Prepared
+from loraworks.models.base import model_class
 from loraworks.paths import HUB_ID
 from loraworks.spec import Spec
 
@@ -16,7 +18,9 @@ def model_card(spec: Spec, data: Prepared, summary: dict[str, Any]) -> str:
         "Data": ", ".join(part.name for part in data.parts),
         "Training sequences": len(data.train),
         "Steps": summary["exported_step"],
-        "Rank and alpha": f"{spec.rank}, {spec.alpha:g}",
+        "Rank and alpha": f"{spec.rank}, {spec.alpha:g}" if spec.method == "lora" else None,
+        "Quantisation of the base": None if spec.quantization == "none" else spec.quantization,
+        "Heads": ", ".join(f"{head.name} ({head.kind})" for head in spec.heads) or None,
         "Learning rate": f"{spec.learning_rate:g}, {spec.lr_scheduler}",
     }
     if summary["eval_loss_after"] is not None and summary["eval_loss_before"] is not None:
@@ -25,28 +29,37 @@ def model_card(spec: Spec, data: Prepared, summary: dict[str, Any]) -> str:
         )
     base = f"base_model: {json.dumps(spec.base_model)}\n" if HUB_ID.fullmatch(spec.base_model) else ""
     rows = "".join(f"| {name} | {_as_text(value)} |\n" for name, value in facts.items() if value is not None)
+    whole, kind = spec.method == "full", model_class(data.vocabulary.config).__name__
+    folder = outputs.MODEL if whole else outputs.ADAPTER
+    code = [f"from transformers import {kind}, AutoTokenizer, GenerationConfig", ""]
+    code += [f"model = {kind}.from_pretrained({folder if whole else spec.base_model!r})"]
+    if not whole:
+        code = ["from peft import PeftModel", *code]
+        if data.vocabulary.size > data.vocabulary.config.get_text_config().vocab_size:
+            code += [f"model.resize_token_embeddings({data.vocabulary.size})"]
+        code += [f"model = PeftModel.from_pretrained(model, {folder!r})"]
+    if data.vocabulary.architecture == "decoder":
+        code += [f"model.generation_config = GenerationConfig.from_pretrained({folder!r})"]
+    code += [f"tokenizer = AutoTokenizer.from_pretrained({folder!r})"]
+    heads = f'\n`loraworks.load("{folder}").predict(["a text"])` runs the heads too.\n' if spec.heads else ""
+    lines = "\n".join(code)
     return f"""---
-{base}library_name: peft
-pipeline_tag: text-generation
-tags: [lora, loraworks]
+{base}library_name: {"transformers" if whole else "peft"}
+pipeline_tag: {"text-classification" if data.vocabulary.architecture == "encoder" else "text-generation"}
+tags: [{"" if whole else "lora, "}loraworks]
 ---
-# LoRA adapter
+# {"Fine-tuned model" if whole else "LoRA adapter"}
 
 | | |
 |---|---|
 {rows}
-Use the tokenizer and the generation config in this folder: they have the chat template and the
+Use the tokenizer and any generation config in this folder: they have the chat template and the
 stop tokens of training.
 
 ```python
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-
-model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({spec.base_model!r}), "adapter")
-model.generation_config = GenerationConfig.from_pretrained("adapter")
-tokenizer = AutoTokenizer.from_pretrained("adapter")
+{lines}
 ```
-"""
+{heads}"""
 
 
 def _as_text(value: object) -> str:

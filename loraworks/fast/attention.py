@@ -60,6 +60,7 @@ def _attend(
     for name, extra in others.items():
         if isinstance(extra, torch.Tensor) and name not in ("position_ids", "cache_position"):
             raise Unsupported(f"its attention takes {name}")
+    query, key = query.to(value.dtype), key.to(value.dtype)  # fp32 angles or norms may have widened them
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     longest = max(segment.shared + segment.end - segment.start for segment in segments)
     window = attention_mask.size if attention_mask.size and attention_mask.size < longest else None
@@ -81,10 +82,11 @@ def _attend(
     return torch.cat(attended, dim=1), None
 
 
-def has_one_kernel(model: Any) -> bool:
-    """Whether PyTorch's variable-length flash attention runs on this model's device and type."""
-    half = model.dtype in (torch.bfloat16, torch.float16)
-    return half and model.device.type == "cuda" and torch.cuda.get_device_capability(model.device)[0] >= 8
+def has_one_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether PyTorch's variable-length flash attention runs on this device and type."""
+    return (
+        dtype != torch.float32 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    )
 
 
 def _in_one_kernel(
@@ -138,7 +140,7 @@ class _Rule:
             positions = torch.arange(keys, device=q.device)
             distance = positions[keys - count :].repeat_interleave(group)[:, None] - positions
             scores.masked_fill_(distance >= self.window, -torch.inf)
-        return scores.softmax(-1), slope
+        return scores.softmax(-1, dtype=scores.dtype), slope
 
 
 @lru_cache(8)

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from loraworks.data.building import IGNORED
-from loraworks.data.prepare import Example
+from loraworks.data.examples import Example, sequences_of
+from loraworks.engine.task import Choice
 from loraworks.errors import LoraworksError, first_line
 from loraworks.fast.attention import Unsupported
-from loraworks.fast.path import FastPath, PlainPath
+from loraworks.fast.path import FastPath, Path, PlainPath
 from loraworks.memory.exhaustion import is_out_of_memory
-from loraworks.models.dropout import CurrentPass
+from loraworks.models.vocabulary import architecture
 
 T = TypeVar("T")
 
@@ -22,19 +22,14 @@ T = TypeVar("T")
 _TOLERANCES = {"exact": (1e-4, 1e-3), "tf32": (5e-3, 5e-2), "half": (2e-2, 0.2)}
 
 
-@dataclass(frozen=True)
-class Choice:
-    used: bool
-    reason: str
-    loss_difference: float | None = None
-    gradient_difference: float | None = None
-
-
-def choose_path(
-    plain: PlainPath, current: CurrentPass, examples: Sequence[Example], dtype: torch.dtype
-) -> tuple[PlainPath | FastPath, Choice]:
+def choose_path(plain: PlainPath, examples: Sequence[Example]) -> tuple[Path, Choice]:
     """The path to train on, activated, and why."""
-    fast = _tried(lambda: FastPath(plain.model, current))
+    if (kind := architecture(plain.model.config)) != "decoder":
+        return plain, Choice(
+            False, f"The fast path is for decoders, and this model is an {kind.replace('_', '-')}."
+        )
+    dtype, examples = plain.dtype, sequences_of(examples)
+    fast = _tried(lambda: FastPath(plain.model, plain.current, dtype))
     if isinstance(fast, Choice):
         plain.activate()
         return plain, fast

@@ -98,9 +98,9 @@ def gate_backward(grad: torch.Tensor, both: torch.Tensor, silu: bool) -> tuple[t
 
 @_kernel(2)
 def cross_entropy(logits: torch.Tensor, wanted: torch.Tensor, softcap: float | None) -> torch.Tensor:
-    """The summed loss, in fp32. `logits` is overwritten with its gradient."""
+    """Each row's loss, in fp32. `logits` is overwritten with its gradient."""
     log_p = logits.log_softmax(-1, dtype=torch.float32)
-    loss = -log_p.gather(1, wanted).sum()
+    loss = -log_p.gather(1, wanted)[:, 0]
     if is_compiling():
         grad = log_p.exp() - (torch.arange(logits.shape[1], device=logits.device) == wanted).float()
     else:

@@ -6,7 +6,7 @@ input, as query, key and value do, share their matmuls too.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -18,13 +18,22 @@ from transformers.pytorch_utils import Conv1D
 
 from loraworks.memory.allocator import drop_pages
 from loraworks.models.adapter import ADAPTER_NAME
+from loraworks.models.quantized import dequantized, is_quantized
 
 QKV, GATE_AND_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
+def _is_frozen(base: Any) -> bool:
+    return not any(p is not None and p.requires_grad for p in (base.weight, base.bias))
+
+
 def is_adapted(layer: Any) -> bool:
-    plain = type(layer) is lora.Linear and not layer.lora_variant
-    return plain and type(layer.base_layer) in (torch.nn.Linear, Conv1D)
+    """With plain LoRA, which is all that it trains."""
+    if not isinstance(layer, lora.LoraLayer) or layer.lora_variant or any(layer.lora_bias.values()):
+        return False
+    base = layer.base_layer
+    usual = type(layer) is lora.Linear and type(base) in (torch.nn.Linear, Conv1D)
+    return (usual or is_quantized(base)) and _is_frozen(base)
 
 
 def _base(layer: Any) -> Any:
@@ -32,8 +41,9 @@ def _base(layer: Any) -> Any:
 
 
 def is_linear(layer: Any) -> bool:
-    """With a weight that is whole on this device."""
-    return type(base := _base(layer)) is torch.nn.Linear and type(base.weight) is torch.nn.Parameter
+    """With a frozen weight that is whole on this device."""
+    base = _base(layer)
+    return type(base) is torch.nn.Linear and type(base.weight) is torch.nn.Parameter and _is_frozen(base)
 
 
 def siblings(owner: torch.nn.Module, names: Sequence[str]) -> list[Any]:
@@ -66,7 +76,8 @@ def join_weights(model: torch.nn.Module) -> None:
 class Projection:
     """One or more layers' frozen part, and where their adapters go. Without gradients of its own."""
 
-    weight: torch.Tensor  # [out, in]
+    weight: Callable[[], torch.Tensor]  # [out, in]; a quantised one is worked out for each use, and not kept
+    dtype: torch.dtype
     bias: torch.Tensor | None
     adapted: list[tuple[Any, slice, slice]]  # a layer, its part of the output, and its part of the rank
     widths: list[int]
@@ -74,21 +85,31 @@ class Projection:
     @classmethod
     def of(cls, layers: Sequence[Any], weight: torch.Tensor | None = None) -> "Projection":
         bases = [_base(layer) for layer in layers]
-        own = [base.weight.T if isinstance(base, Conv1D) else base.weight for base in bases]
-        bias = (
-            bases[0].bias if len(bases) == 1 or bases[0].bias is None else torch.cat([b.bias for b in bases])
-        )
-        widths = [len(part) for part in own]
-        ranks = [layer.r[ADAPTER_NAME] if is_adapted(layer) else 0 for layer in layers]
-        adapted = [
-            place for place in zip(layers, _spans(widths), _spans(ranks), strict=True) if is_adapted(place[0])
+        first = bases[0]
+        bias = first.bias if len(bases) == 1 or first.bias is None else torch.cat([b.bias for b in bases])
+        widths = [base.nf if isinstance(base, Conv1D) else base.out_features for base in bases]
+        ranks = [
+            layer.r[ADAPTER_NAME] if is_adapted(layer) and not layer.disable_adapters else 0
+            for layer in layers
         ]
-        return cls(own[0] if weight is None else weight, bias, adapted, widths)
+        places = zip(layers, _spans(widths), _spans(ranks), strict=True)
+        adapted = [place for place, rank in zip(places, ranks, strict=True) if rank]
+        if is_quantized(first):
+            return cls(
+                partial(dequantized, first, first.compute_dtype), first.compute_dtype, bias, adapted, widths
+            )
+        whole = (
+            weight if weight is not None else first.weight.T if isinstance(first, Conv1D) else first.weight
+        )
+        return cls(lambda: whole, whole.dtype, bias, adapted, widths)
 
     @classmethod
     def joined(cls, owner: torch.nn.Module, names: Sequence[str]) -> "Projection | None":
         weight = vars(owner).get(f"_joined_{names[0]}")
         return None if weight is None else cls.of(siblings(owner, names), weight)
+
+    def rows(self, x: torch.Tensor) -> torch.Tensor:
+        return x.reshape(-1, x.shape[-1]).to(self.dtype)
 
     def trained(self) -> list[torch.Tensor]:
         """Each adapter's A and B, in fp32."""
@@ -96,20 +117,20 @@ class Projection:
 
     def forward(self, x: torch.Tensor, source: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The output, and the adapters' [tokens, rank]. `source` is their input, after any dropout."""
-        out = torch.nn.functional.linear(x, self.weight, self.bias)
+        out = torch.nn.functional.linear(x, self.weight(), self.bias)
         if not self.adapted:
             return out, None
         a, b = self._matrices()
         low = source @ a.T
-        return out.addmm_(low, b.T, alpha=self._scale()), low
+        return out.addmm_(low, b.T), low
 
     def backward(self, grad: torch.Tensor, to_input: bool, apart: bool = False) -> tuple[Any, Any, Any]:
         """The gradients of the input, of the adapters' input if that is `apart`, and of `low`."""
-        grad_x = grad @ self.weight if to_input else None
+        grad_x = grad @ self.weight() if to_input else None
         if not self.adapted:
             return grad_x, None, None
         a, b = self._matrices()
-        grad_low = (grad @ b).mul_(self._scale())
+        grad_low = grad @ b
         if grad_x is None or apart:
             return grad_x, grad_low @ a if to_input else None, grad_low
         return grad_x.addmm_(grad_low, a), None, grad_low
@@ -121,27 +142,22 @@ class Projection:
         grad_a, grad_b = (grad_low.T @ source).float(), (low.T @ grad).T
         return [
             part
-            for _, rows, rank in self.adapted
+            for layer, rows, rank in self.adapted
             for part in (
                 grad_a[rank],
                 grad_b[rows, rank]
                 .to(torch.float32, memory_format=torch.contiguous_format)
-                .mul(self._scale()),
+                .mul(layer.scaling[ADAPTER_NAME]),
             )
         ]
 
-    def _scale(self) -> float:
-        return self.adapted[0][0].scaling[ADAPTER_NAME]
-
     def _matrices(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The As one above the other, and the Bs along a diagonal, in the base's type."""
-        trained, dtype = self.trained(), self.weight.dtype
-        if len(self.widths) == 1:
-            return trained[0].to(dtype), trained[1].to(dtype)
-        b = self.weight.new_zeros(len(self.weight), self.adapted[-1][2].stop)
-        for (_, rows, rank), own in zip(self.adapted, trained[1::2], strict=True):
-            b[rows, rank] = own
-        return torch.cat(trained[::2]).to(dtype), b
+        """The As one above the other, and the Bs, scaled, along a diagonal, in the base's type."""
+        trained = self.trained()
+        b = trained[0].new_zeros(sum(self.widths), self.adapted[-1][2].stop, dtype=self.dtype)
+        for (layer, rows, rank), own in zip(self.adapted, trained[1::2], strict=True):
+            torch.mul(own, layer.scaling[ADAPTER_NAME], out=b[rows, rank])
+        return (torch.cat(trained[::2]) if len(trained) > 2 else trained[0]).to(self.dtype), b
 
 
 def _spans(sizes: list[int]) -> Iterator[slice]:
@@ -170,9 +186,9 @@ class _Project(torch.autograd.Function):
 
 
 def _alone(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    dropped = layer.lora_dropout[ADAPTER_NAME](rows)
     projection = Projection.of([layer])  # each time, since a sharded layer's weight comes and goes
+    rows = projection.rows(x)
+    dropped = layer.lora_dropout[ADAPTER_NAME](rows)
     out = _Project.apply(projection, rows, None if dropped is rows else dropped, *projection.trained())
     return out.view(*x.shape[:-1], -1)
 
@@ -188,7 +204,7 @@ class _Together:
     def forward(self, index: int, x: torch.Tensor) -> torch.Tensor:
         if x is not self._input or index not in self._waiting:
             projection = self._projection
-            out = _Project.apply(projection, x.reshape(-1, x.shape[-1]), None, *projection.trained())
+            out = _Project.apply(projection, projection.rows(x), None, *projection.trained())
             self._waiting = dict(enumerate(out.view(*x.shape[:-1], -1).split(projection.widths, -1)))
         own = self._waiting.pop(index)
         self._input = x if self._waiting else None

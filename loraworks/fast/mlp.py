@@ -38,9 +38,9 @@ def _activation(mlp: Any, first: Projection, second: Projection) -> bool | None:
     active = mlp.act_fn(ramp) if not list(getattr(mlp.act_fn, "parameters", list)()) else ramp
     for silu in (True, False):
         if torch.allclose(active, kernels.gate(torch.stack([ramp, ramp * 0 + 1], 1), silu)[:, 0], atol=1e-5):
-            if first.weight.is_meta:
+            if first.weight().is_meta:
                 return silu
-            x = torch.linspace(-3, 3, first.weight.shape[1]).to(first.weight)[None, None]
+            x = torch.linspace(-3, 3, first.weight().shape[1]).to(first.weight())[None, None]
             try:
                 theirs, ours = mlp(x).float(), _forward(first, second, silu, None, x).float()
             except (TypeError, AttributeError):  # it takes or gives more than a tensor
@@ -53,7 +53,7 @@ def _activation(mlp: Any, first: Projection, second: Projection) -> bool | None:
 def _forward(
     first: Projection, second: Projection, silu: bool, wanted: Rows | None, x: torch.Tensor
 ) -> torch.Tensor:
-    rows, trained = x.reshape(-1, x.shape[-1]), (*first.trained(), *second.trained())
+    rows, trained = first.rows(x), (*first.trained(), *second.trained())
     if wanted is None or len(chosen := wanted()) > 0.9 * len(rows) or len(rows) != x.shape[1] or x.ndim != 3:
         return _GatedMlp.apply(first, second, silu, rows, *trained).view(*x.shape[:-1], -1)
     out = _GatedMlp.apply(first, second, silu, rows.index_select(0, chosen), *trained)

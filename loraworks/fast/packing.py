@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from loraworks.data.building import IGNORED
-from loraworks.data.prepare import Example
+from loraworks.data.examples import Example
+from loraworks.fast.passes import sent
 
 _LEAST_SHARED = 4  # fewer tokens do not repay gathering the keys
 
@@ -47,6 +48,8 @@ class Packed:
     predicting: torch.Tensor  # [trained tokens]: the row that predicts each
     targets: torch.Tensor  # [trained tokens]
     read: torch.Tensor  # `predicting`, with each row once
+    owners: torch.Tensor  # [trained tokens]: which of the examples each belongs to, as they were given
+    rows: list[np.ndarray]  # of each one's tokens
 
     @cached_property
     def bounds(self) -> Bounds:
@@ -54,47 +57,52 @@ class Packed:
         seen = own + [s.shared for s in self.segments]
         every = torch.arange(len(self.ids), device=device)
         rows = torch.cat([every[s.rows] for s in self.segments]) if (seen > own).any() else None
-        queries, keys = (_sent(np.cumsum([0, *sizes]).astype(np.int32), device) for sizes in (own, seen))
+        queries, keys = (sent(np.cumsum([0, *sizes]).astype(np.int32), device) for sizes in (own, seen))
         return Bounds(queries, keys, rows, int(own.max()), int(seen.max()))
 
 
-def _with_shared(examples: Sequence[Example], share: bool) -> Iterator[tuple[Example, int]]:
-    """Sorted, no example shares more with any earlier one than with the one just before it."""
+def _with_shared(examples: Sequence[Example], share: bool) -> Iterator[tuple[int, Example, int]]:
+    """Each with its index. Sorted, no example shares more with any earlier one than with the one just before it."""
     before = np.empty(0)
-    for example in sorted(examples, key=lambda e: e.ids.tobytes()) if share else examples:
+    for index, example in sorted(enumerate(examples), key=lambda e: e[1].ids.tobytes() if share else b""):
         most = min(len(before), len(example.ids) - 1)
         differing = np.flatnonzero(before[:most] != example.ids[:most])
         shared = int(differing[0]) if len(differing) else most
-        yield example, shared if shared >= _LEAST_SHARED else 0
+        yield index, example, shared if shared >= _LEAST_SHARED else 0
         before = example.ids if share else before
 
 
 def row_count(examples: Sequence[Example], share: bool) -> int:
-    return sum(len(example.ids) - shared for example, shared in _with_shared(examples, share))
-
-
-def _sent(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """From pinned memory, a copy does not wait for the GPU, so the next pass is packed while this runs."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return sum(len(example.ids) - shared for _, example, shared in _with_shared(examples, share))
 
 
 def pack(examples: Sequence[Example], share: bool, device: torch.device) -> Packed:
-    ids, positions, predicting, targets, segments = [], [], [], [], []
+    ids, positions, predicting, targets, owners, segments = [], [], [], [], [], []
+    every: list[np.ndarray] = [np.empty(0)] * len(examples)
     rows, end = np.empty(0, np.int64), 0
-    for example, shared in _with_shared(examples, share):
+    for index, example, shared in _with_shared(examples, share):
         start, end = end, end + len(example.ids) - shared
-        rows = np.concatenate([rows[:shared], np.arange(start, end)])
+        every[index] = rows = np.concatenate([rows[:shared], np.arange(start, end)])
         trained = np.flatnonzero(example.labels[1:] != IGNORED)
         ids.append(example.ids[shared:])
         positions.append(np.arange(shared, len(example.ids)))
         predicting.append(rows[trained])
         targets.append(example.labels[trained + 1])
-        own = _sent(rows, device) if shared else slice(start, end)
+        owners.append(np.full(len(trained), index))
+        own = sent(rows, device) if shared else slice(start, end)
         segments.append(Segment(example.number, start, end, shared, own))
 
     def joined(arrays: list[np.ndarray]) -> torch.Tensor:
-        return _sent(np.concatenate(arrays), device)
+        return sent(np.concatenate(arrays), device)
 
     read = joined([np.unique(np.concatenate(predicting))])
-    return Packed(joined(ids), joined(positions), segments, joined(predicting), joined(targets), read)
+    return Packed(
+        joined(ids),
+        joined(positions),
+        segments,
+        joined(predicting),
+        joined(targets),
+        read,
+        joined(owners),
+        every,
+    )

@@ -1,72 +1,144 @@
-"""The two ways from examples to their summed next-token loss."""
+"""The two ways through a model."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
 from loraworks.data.building import IGNORED
-from loraworks.data.prepare import Example
+from loraworks.data.examples import Example, sequences_of
 from loraworks.fast import attention
-from loraworks.fast.lora import set_fused
-from loraworks.fast.loss import Head
+from loraworks.fast.lora import is_adapted, set_fused
+from loraworks.fast.loss import OutputHead
 from loraworks.fast.mlp import set_fused_mlps
 from loraworks.fast.norms import set_lean_norms
 from loraworks.fast.packing import pack, row_count
+from loraworks.fast.passes import Pass, Wanted
 from loraworks.fast.rotary import set_fused_rotary
-from loraworks.models.base import layers_of
+from loraworks.models.base import layers_of, unwrapped
 from loraworks.models.dropout import CurrentPass
+from loraworks.models.vocabulary import architecture
 
 
-class PlainPath:
-    """Padded rows through the PEFT model, as a hand-written script would do it."""
+class Path:
+    def __init__(self, model: Any, current: CurrentPass, dtype: torch.dtype) -> None:
+        self.model, self.current, self.dtype = model, current, dtype
+        self._base = unwrapped(model)
+
+    def activate(self) -> None:
+        raise NotImplementedError
+
+    def cost(self, examples: Sequence[Example]) -> int:
+        raise NotImplementedError
+
+    def run(self, sequences: Sequence[Example], step: int | None, wanted: Wanted) -> Pass:
+        raise NotImplementedError
+
+    def summed_loss(self, examples: Sequence[Example], step: int | None) -> torch.Tensor:
+        return self.run(sequences_of(examples), step, Wanted()).losses.sum()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        exact = self.dtype == torch.float32 or self._base.device.type == "meta"
+        return nullcontext() if exact else torch.autocast(self._base.device.type, self.dtype)
+
+
+class PlainPath(Path):
+    """Padded rows through the model as it is, as a hand-written script would do it."""
 
     def __init__(self, model: Any, current: CurrentPass, dtype: torch.dtype) -> None:
-        self.model, self._current, self._dtype = model, current, dtype
-        self._attention = model.config._attn_implementation
+        super().__init__(model, current, dtype)
+        self._attention = self._base.config._attn_implementation
+        self._kind = architecture(self._base.config)
 
     def activate(self) -> None:
         set_fused(self.model, False)
         set_fused_mlps(self.model, False)
         set_lean_norms(self.model, False)
         set_fused_rotary(self.model, False)
-        self.model.get_base_model().set_attn_implementation(self._attention)
+        if self._base.config._attn_implementation != self._attention:
+            self._base.set_attn_implementation(self._attention)
 
     def cost(self, examples: Sequence[Example]) -> int:
-        return len(examples) * max(len(e.ids) for e in examples)
+        sequences = sequences_of(examples)
+        return len(sequences) * max(len(each.ids) for each in sequences)
 
-    def summed_loss(self, examples: Sequence[Example], step: int | None) -> torch.Tensor:
-        width, device = max(len(e.ids) for e in examples), self.model.device
-        places = [(e.number, row * width, len(e.ids)) for row, e in enumerate(examples)]
-        self._current.start(step, width * len(examples), places)
+    def run(self, sequences: Sequence[Example], step: int | None, wanted: Wanted) -> Pass:
+        if self._kind == "encoder_decoder":
+            return self._source_to_target(sequences, step)
+        width = self._start(sequences, [len(each.ids) for each in sequences], step)
+        ids, mask = self._padded([each.ids for each in sequences], width)
+        options = {"input_ids": ids, "attention_mask": mask, **wanted.options()}
+        options |= {"use_cache": False} if self._kind == "decoder" else {}
+        losses = hidden = None
+        with self.autocast():
+            if wanted.losses:
+                output = self.model(**options, output_hidden_states=wanted.hidden)
+                hidden = output.hidden_states[-1].flatten(0, 1) if wanted.hidden else None
+            else:
+                output = self._base.base_model(**options)
+                hidden = output.last_hidden_state.flatten(0, 1)
+        if wanted.losses:
+            losses = _losses(
+                output.logits, self._padded([e.labels[1:] for e in sequences], width, IGNORED)[0]
+            )
+        rows = [np.arange(len(each.ids)) + row * width for row, each in enumerate(sequences)]
+        return Pass(losses, hidden, output.router_logits if wanted.routers else None, rows, ids.device)
 
-        def padded(rows: list[np.ndarray], value: int) -> torch.Tensor:
-            return torch.from_numpy(
-                np.stack([np.pad(r, (0, width - len(r)), constant_values=value) for r in rows])
-            ).to(device)
-
-        ids, labels = padded([e.ids for e in examples], 0), padded([e.labels for e in examples], IGNORED)
-        mask = padded([np.ones_like(e.ids) for e in examples], 0)
-        with nullcontext() if self._dtype == torch.float32 else torch.autocast(device.type, self._dtype):
-            logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
-        targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-        return torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"
+    def _source_to_target(self, sequences: Sequence[Example], step: int | None) -> Pass:
+        # A probe's sequence is trained throughout, and is cut in half.
+        cuts = [int((e.labels != IGNORED).argmax()) or max(1, len(e.ids) // 2) for e in sequences]
+        sources, targets = zip(
+            *(np.split(e.ids, [cut]) for e, cut in zip(sequences, cuts, strict=True)), strict=True
         )
+        lengths = [max(len(source), len(target)) for source, target in zip(sources, targets, strict=True)]
+        width = self._start(sequences, lengths, step)
+        # Dropout finds an example by its rows, so with it both sides have one width.
+        widths = [width if self.current.drops else max(map(len, side)) for side in (sources, targets)]
+        (ids, mask), (labels, _) = self._padded(sources, widths[0]), self._padded(targets, widths[1], IGNORED)
+        given = self._base.prepare_decoder_input_ids_from_labels(labels)
+        with self.autocast():
+            logits = self._base(
+                input_ids=ids, attention_mask=mask, decoder_input_ids=given, use_cache=False
+            ).logits
+        return Pass(_losses(logits, labels), None, None, [], ids.device)
+
+    def _start(self, sequences: Sequence[Example], lengths: list[int], step: int | None) -> int:
+        width = max(lengths)
+        places = [(each.number, row * width, lengths[row]) for row, each in enumerate(sequences)]
+        self.current.start(step, width * len(sequences), places)
+        return width
+
+    def _padded(
+        self, rows: Sequence[np.ndarray], width: int, value: int = 0
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """And their mask."""
+        padded = np.stack([np.pad(row, (0, width - len(row)), constant_values=value) for row in rows])
+        mask = np.arange(width) < np.array([len(row) for row in rows])[:, None]
+        device = self._base.device
+        return torch.from_numpy(padded).to(device), torch.from_numpy(mask).to(device, torch.long)
 
 
-class FastPath:
-    """Examples end to end in one row, fused adapters, and the head on trained tokens only."""
+def _losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    each = torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1).float(), targets.flatten(), reduction="none"
+    )
+    return each.view_as(targets).sum(1)
 
-    def __init__(self, model: Any, current: CurrentPass) -> None:
-        self.model, self._current = model, current
-        self._base = model.get_base_model()
-        self._head = Head.of(self._base)
-        self._share = not model.active_peft_config.lora_dropout  # which gives each adapter its own input
+
+class FastPath(Path):
+    """A decoder's sequences end to end in one row, fused adapters, and the head on trained tokens only."""
+
+    def __init__(self, model: Any, current: CurrentPass, dtype: torch.dtype) -> None:
+        super().__init__(model, current, dtype)
+        self._head = OutputHead.of(self._base)
+        self._share = not current.drops  # dropout gives each adapter its own input
         self._read = torch.empty(0)
-        self.one_kernel = attention.has_one_kernel(self._base)
+        self.one_kernel = attention.has_one_kernel(self._base.device, dtype)
+        fused = {p for layer in model.modules() if is_adapted(layer) for p in layer.parameters()}
+        # Autocast costs time in each call, and is needed only where fp32 weights meet the rest.
+        self._mixed = any(p.dtype == torch.float32 and p not in fused for p in model.parameters())
 
     def activate(self) -> None:
         attention.register()
@@ -80,23 +152,28 @@ class FastPath:
         set_fused_rotary(self.model, True)
 
     def cost(self, examples: Sequence[Example]) -> int:
-        return row_count(examples, self._share)
+        return row_count(sequences_of(examples), self._share)
 
-    def summed_loss(self, examples: Sequence[Example], step: int | None) -> torch.Tensor:
-        packed = pack(examples, self._share, self.model.device)
-        self._read = packed.read
-        self._current.start(
+    def run(self, sequences: Sequence[Example], step: int | None, wanted: Wanted) -> Pass:
+        device = self._base.device
+        packed = pack(sequences, self._share, device)
+        self._read = packed.positions if wanted.hidden else packed.read  # as many as there are rows means all
+        self.current.start(
             step, len(packed.ids), [(s.number, s.start, s.end - s.start) for s in packed.segments]
         )
-        output = self._base.base_model(
-            input_ids=packed.ids[None],
-            position_ids=packed.positions[None],
-            # With no mask, transformers looks for packed examples, and waits for the device to do so.
-            attention_mask=torch.ones_like(packed.ids)[None],
-            use_cache=False,
-            segments=packed.segments,
-            bounds=packed.bounds if self.one_kernel else None,
-        )
-        return self._head.summed_loss(
-            output.last_hidden_state[0].index_select(0, packed.predicting), packed.targets
-        )
+        with self.autocast() if self._mixed else nullcontext():
+            output = self._base.base_model(
+                input_ids=packed.ids[None],
+                position_ids=packed.positions[None],
+                # With no mask, transformers looks for packed examples, and waits for the device to do so.
+                attention_mask=torch.ones_like(packed.ids)[None],
+                use_cache=False,
+                segments=packed.segments,
+                bounds=packed.bounds if self.one_kernel else None,
+                **wanted.options(),
+            )
+            hidden, losses = output.last_hidden_state[0], None
+            if wanted.losses:
+                each = self._head.losses(hidden.index_select(0, packed.predicting), packed.targets)
+                losses = each.new_zeros(len(sequences)).index_add(0, packed.owners, each)
+        return Pass(losses, hidden, output.router_logits if wanted.routers else None, packed.rows, device)

@@ -1,39 +1,19 @@
-"""A job's memory by part, and the settings that would lower it, the largest saving first."""
+"""The settings that would lower a job's memory, the largest saving first."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from loraworks.memory.tracing import Activations
+from loraworks.memory.activations import Activations
+from loraworks.memory.census import QUANTIZED, Census
 from loraworks.sizes import MIB
 from loraworks.spec import Spec
-
-# Bytes for a weight, its block's scale included.
-_QUANTIZED = {"4bit": 0.53, "8bit": 1.01}
-
-
-@dataclass(frozen=True)
-class Weights:
-    """Counts of parameters on one device."""
-
-    frozen: int
-    in_layers: int  # of the frozen ones
-    trained: int
-
-    def parts(self, spec: Spec, dtype: torch.dtype) -> dict[str, int]:
-        return {
-            "weights": self.frozen * dtype.itemsize,
-            "adapter": self.trained * 4,
-            "gradients": self.trained * 4,
-            "optimizer": self.trained * (2 if spec.use_8bit_optimizer else 8),
-        }
 
 
 def suggestions(
     spec: Spec,
     dtype: torch.dtype,
-    weights: Weights,
+    census: Census,
     longest: int,
     alone: Activations,
     now: int,
@@ -51,15 +31,18 @@ def suggestions(
         ("micro_batch_tokens", longest, now - least, "Smaller passes, which may be slower."),
         ("max_seq_length", longest // 2, least / 2, "Longer examples lose their end."),
     ]
-    if not spec.use_8bit_optimizer:
-        found.append(("use_8bit_optimizer", True, weights.trained * 6, "The optimiser's state is rounded."))
-    if dtype == torch.float32:
-        saved = weights.frozen * 2 + now / 2
-        found.append(("mixed_precision", "bf16", saved, "Slow on hardware that has no bf16."))
-    for kind, size in _QUANTIZED.items():
+
+    def add(setting: str, value: Any, cost: str, kind: torch.dtype = dtype, besides: float = 0) -> None:
+        changed = census.parts(spec.model_copy(update={setting: value}), kind)
         found.append(
-            ("quantization", kind, weights.in_layers * (dtype.itemsize - size), "Not supported yet.")
+            (setting, value, sum(census.parts(spec, dtype).values()) - sum(changed.values()) + besides, cost)
         )
+
+    add("use_8bit_optimizer", True, "The optimiser's state is rounded.")
+    if dtype == torch.float32:
+        add("mixed_precision", "bf16", "Slow on hardware that has no bf16.", torch.bfloat16, now / 2)
+    for kind in QUANTIZED if spec.parallelism != "fsdp" else ():
+        add("quantization", kind, "The base's weights are rounded, and steps take longer.")
     return [
         {"setting": setting, "value": value, "saves_bytes": int(saved), "cost": cost}
         for setting, value, saved, cost in sorted(found, key=lambda entry: -entry[2])

@@ -6,22 +6,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from loraworks.data.examples import Example, sequences_of
 from loraworks.data.order import Order
-from loraworks.data.prepare import Example, prepare
+from loraworks.data.prepare import prepare
 from loraworks.data.sources import Uploads
 from loraworks.errors import ModelError
 from loraworks.fast.packing import row_count
 from loraworks.memory import host
-from loraworks.memory.advice import Weights, suggestions
-from loraworks.memory.tracing import Activations, trace
+from loraworks.memory.activations import Activations
+from loraworks.memory.advice import suggestions
+from loraworks.memory.tracing import trace
 from loraworks.memory.tuner import FRAGMENTATION, HEADROOM, filled, saturating_tokens
-from loraworks.models.adapter import attach_adapter, check_targets
-from loraworks.models.base import skeleton
 from loraworks.models.devices import PRECISIONS, choose_precision
-from loraworks.models.vocabulary import load_config, load_vocabulary
-from loraworks.ranks.sharding import shardable
+from loraworks.models.initial import with_initial_adapter
+from loraworks.models.vocabulary import architecture, load_config, load_vocabulary
 from loraworks.sizes import GIB, MIB, format_size
 from loraworks.spec import Spec
+from loraworks.tasks.text.settling import check_model
 
 _GPU_FLOPS = 100e12  # in use, which is between an RTX 4090's and an A100's
 _SHARE_OF_MATMUL_RATE = 0.6
@@ -37,10 +38,8 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
     usual = "bf16" if spec.mixed_precision == "auto" else spec.mixed_precision
     precision = usual if kind == "cuda" else choose_precision(spec, torch.device(kind))
     config, dtype = load_config(spec.base_model), PRECISIONS[precision]
-    base = skeleton(spec.base_model, config)
-    check_targets(spec, base)
-    in_layers = sum(parameter.numel() for parameter in shardable(base))
-    trained, total = attach_adapter(spec, base, []).get_nb_trainable_parameters()
+    spec = with_initial_adapter(spec, uploads)
+    census = check_model(spec, config)
     worst, per_step, steps, mean_length = _work(spec, config, uploads, notes)
     half = dtype != torch.float32
     runtime = host.resident() + _CPU_KERNELS[half] if kind == "cpu" else _CUDA_CONTEXT_AND_LOGITS
@@ -51,24 +50,25 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
         return trace(spec, config, dtype, piece, spec.fast_path)
 
     def cost(piece: list[Example]) -> int:
-        return row_count(piece, not spec.dropout) if spec.fast_path else len(piece) * len(piece[0].ids)
+        sequences = sequences_of(piece)
+        if spec.fast_path and architecture(config) == "decoder":
+            return row_count(sequences, not spec.dropout)
+        return len(sequences) * max(len(each.ids) for each in sequences)
 
     alone, setting = traced(worst[:1]), spec.use_gradient_checkpointing
     modes = (
         ["none"]
         if spec.num_devices == 1
-        else ["ddp", "fsdp"]
+        else ["ddp", "fsdp"][: 1 + bool(census.shardable)]
         if spec.parallelism == "auto"
         else [spec.parallelism]
     )
     for parallelism in modes:
-        held = (
-            in_layers // spec.num_devices + 2 * in_layers // alone.layers
-            if parallelism == "fsdp"
-            else in_layers
-        )
-        weights = Weights(total - trained - in_layers + held, held, trained)
-        parts = weights.parts(spec, dtype) | {"runtime": runtime}
+        shards = spec.num_devices if parallelism == "fsdp" else 1
+        parts = census.parts(spec, dtype, shards) | {"runtime": runtime}
+        # While it runs, a quantised layer is whole, and so are two sharded ones.
+        unpacked = census.quantizable if spec.quantization != "none" else census.shardable * (shards > 1)
+        parts["weights"] += (1 if shards == 1 else 2) * unpacked // alone.layers * dtype.itemsize
         room = (budget * HEADROOM - sum(parts.values())) / FRAGMENTATION
         checkpointed = alone.fewest_checkpointed(room) if setting == "auto" else alone.layers * setting
         if fits := sum(parts.values()) + FRAGMENTATION * alone.peak(checkpointed) <= budget:
@@ -85,7 +85,12 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
         notes.append("The model cannot be traced, so activations are worked out from its sizes alone.")
 
     shared = cost(piece) / sum(len(example.ids) for example in piece)
-    flops = _flops(config, in_layers, mean_length) * (1 + 0.5 * checkpointed / alone.layers) * shared
+    flops = (
+        _flops(config, census.shardable or census.quantizable or census.total, mean_length)
+        * (1.5 if spec.method == "full" else 1)
+        * (1 + 0.5 * checkpointed / alone.layers)
+        * shared
+    )
     rate = _SHARE_OF_MATMUL_RATE * matmul_rate(dtype) if kind == "cpu" else _GPU_FLOPS * spec.num_devices
     notes.append(f"The time assumes {rate / 1e12:.3g} TFLOP/s in use.")
     peak = sum(parts.values())
@@ -102,7 +107,7 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
         "suggestions": suggestions(
             spec,
             dtype,
-            weights,
+            census,
             len(worst[0].ids),
             alone,
             int(parts["activations"] / FRAGMENTATION),
@@ -115,8 +120,8 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
         "memory_budget_bytes": budget,
         "examples_per_step": per_step,
         "total_steps": steps,
-        "trainable_parameters": trained,
-        "total_parameters": total,
+        "trainable_parameters": census.trained,
+        "total_parameters": census.total,
         "notes": notes,
     }
 

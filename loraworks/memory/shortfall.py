@@ -23,6 +23,8 @@ def shortfall(spec: Spec, meter: Meter, needed: int, why: str, fixes: list[str],
         fixes.append("set use_gradient_checkpointing=auto, which keeps far fewer activations")
     if not spec.fast_path:
         fixes.append("set fast_path=true, which never holds a whole batch's logits")
+    if spec.method == "full":
+        fixes.append("set method=lora, which keeps gradients and optimiser state for an adapter alone")
     if fp32:
         fixes.append("set mixed_precision=bf16, which halves weights and activations")
     error = Shortfall(

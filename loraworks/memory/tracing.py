@@ -1,22 +1,21 @@
-"""What a pass's activations take, by running it on tensors that have shapes and no data."""
+"""A language model's activations, found by running a pass on tensors that have shapes and no data."""
 
 import logging
-import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from loraworks.data.prepare import Example
+from loraworks.data.examples import Example, sequences_of
 from loraworks.errors import first_line
 from loraworks.fast.lora import join_weights
+from loraworks.fast.passes import Wanted
 from loraworks.fast.path import FastPath, PlainPath
+from loraworks.memory.activations import Activations, AsFlash, Tally
 from loraworks.models.adapter import attach_adapter
 from loraworks.models.base import layers_of, skeleton
 from loraworks.models.dropout import CurrentPass
+from loraworks.models.vocabulary import architecture
 from loraworks.spec import Spec
 
 log = logging.getLogger(__name__)
@@ -24,63 +23,10 @@ log = logging.getLogger(__name__)
 _TRACED_LAYERS = 3  # the first needs no gradient for its input and the last skips rows; the rest are alike
 
 
-@dataclass(frozen=True)
-class Activations:
-    layers: int
-    kept: int  # by each layer, for the backward pass
-    boundary: int  # what a checkpointed layer keeps in place of that
-    passing: int  # the most that is in use besides, as by the loss
-    traced: bool
-
-    def peak(self, checkpointed: int) -> int:
-        # A checkpointed layer has its activations again while its gradient is worked out.
-        whole = max(1, self.layers - checkpointed)
-        return self.passing + whole * self.kept + checkpointed * self.boundary
-
-    def fewest_checkpointed(self, room: float) -> int:
-        return next((count for count in range(self.layers) if self.peak(count) <= room), self.layers)
-
-
-class _Tally(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.now = self.peak = 0
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            function is torch.ops.aten._local_scalar_dense.default
-            and args[0].is_meta
-            and args[0].dtype == torch.bool
-        ):
-            return False  # transformers asks whether a mask can be left out
-        given = {
-            t.untyped_storage()._cdata for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)
-        }
-        result = function(*args, **kwargs or {})
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and (storage := tensor.untyped_storage())._cdata not in given:
-                given.add(storage._cdata)
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
-
-    def _add(self, size: int) -> None:
-        self.now += size
-        self.peak = max(self.peak, self.now)
-
-
-class _AsFlash(torch.overrides.TorchFunctionMode):
-    """With no device, torch would work attention out as a whole matrix, which no real device keeps."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args[:3])[0]
-        return function(*args, **kwargs or {})
-
-
 def trace(
     spec: Spec, config: Any, dtype: torch.dtype, examples: Sequence[Example], fast: bool
 ) -> Activations:
+    fast = fast and architecture(config) == "decoder"
     try:
         with torch.random.fork_rng([]), torch.enable_grad():
             return _trace(spec, config, dtype, examples, fast)
@@ -94,17 +40,19 @@ def _trace(
 ) -> Activations:
     base = skeleton(spec.base_model, config, dtype)
     layers = layers_of(base)
-    for stack in [m for m in base.modules() if isinstance(m, torch.nn.ModuleList) and layers[0] in m]:
+    for stack in [m for m in base.modules() if isinstance(m, torch.nn.ModuleList) and set(layers) & set(m)]:
         del stack[_TRACED_LAYERS:]
-    model, tally, marks = attach_adapter(spec, base, []), _Tally(), list[int]()
+    model, tally, marks = attach_adapter(spec, base, []), Tally(), list[int]()
     if fast and not spec.dropout:
         join_weights(model)
-    path = FastPath(model, CurrentPass(0)) if fast else PlainPath(model, CurrentPass(0), torch.float32)
+    path = (FastPath if fast else PlainPath)(model, CurrentPass(0, spec.dropout > 0), dtype)
     path.activate()
-    for layer in (traced := layers[:_TRACED_LAYERS]):
+    for layer in (traced := layers_of(base)):
         layer.register_forward_hook(lambda *_: marks.append(tally.now))
-    with _AsFlash(), tally:
-        path.summed_loss(examples, 0).backward()
+    with AsFlash(), tally:
+        reads = architecture(config) == "encoder"
+        done = path.run(sequences_of(examples), 0, Wanted(losses=not reads, hidden=reads))
+        (done.hidden if reads else done.losses).sum().backward()
     kept = marks[1] - marks[0] if len(marks) > 1 else marks[0]
     boundary = path.cost(examples) * config.get_text_config().hidden_size * dtype.itemsize
     return Activations(len(layers), kept, boundary, max(0, tally.peak - len(traced) * kept), traced=True)

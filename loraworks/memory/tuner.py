@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from loraworks.engine.optimizers import state_bytes
 from loraworks.engine.task import Task
+from loraworks.memory.census import state_bytes
 from loraworks.memory.meters import Meter
 from loraworks.memory.shortfall import Shortfall, shortfall
 from loraworks.ranks.group import Ranks
@@ -86,6 +86,7 @@ class Tuner:
         self._worst = task.longest(-(-per_step // ranks.size))
         self._total_tokens, self._mean_length = mean_length * per_step * steps / ranks.size, mean_length
         self._probes: list[Probe] = []
+        self._state_bytes = sum(state_bytes(spec, p.numel()) for p in task.parameters.values())
         self._idle = int(ranks.most(meter.used()))
         self._repeat = meter.device.type != "cpu"
 
@@ -121,8 +122,7 @@ class Tuner:
 
     def _room(self) -> float:
         """For activations."""
-        parameters = list(self._task.parameters.values())
-        held = state_bytes(self._spec, parameters) + sum(p.nbytes for p in parameters) + self._idle
+        held = self._state_bytes + sum(p.nbytes for p in self._task.parameters.values()) + self._idle
         return self._meter.budget * HEADROOM - held
 
     def _first_that_fits(self, least: int, most: int) -> Probe | None:
@@ -200,13 +200,12 @@ class Tuner:
 
         def rehearse() -> float:
             # As in a step's later passes, optimiser state and gradients are there already.
-            size = state_bytes(self._spec, parameters)
-            held = torch.ones(size, dtype=torch.uint8, device=meter.device)
+            held = torch.ones(self._state_bytes, dtype=torch.uint8, device=meter.device)
             for parameter in parameters:
                 parameter.grad = torch.zeros_like(parameter)
             for _ in range(1 + repeat):
                 started = meter.clock()
-                loss = torch.stack(list(task.losses(piece, step=0).values())).sum()
+                loss = task.rehearsed(piece)
                 meter.sample()
                 loss.backward()
                 seconds = max(1e-6, meter.clock() - started)
@@ -232,7 +231,7 @@ class Tuner:
     def _shortfall(self, checkpointing: int) -> Shortfall:
         """Measure what does fit of the longest example, and extend the line to its whole length."""
         spec, task, longest = self._spec, self._task, self._worst[0]
-        length, state = task.length(longest), state_bytes(spec, list(task.parameters.values()))
+        length, state = task.length(longest), self._state_bytes
         fixes = []
         for cut in (length >> shift for shift in range(length.bit_length() - 3, 0, -1)):
             if not self._probe([task.shortened(longest, cut)], checkpointing):

@@ -1,82 +1,118 @@
 """Putting a PEFT LoRA adapter on a base model."""
 
-import logging
-import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers.pytorch_utils import Conv1D
+from peft.tuners.lora import LoraLayer
 
-from loraworks.errors import SpecError, did_you_mean, first_line
-from loraworks.models.vocabulary import Vocabulary
+from loraworks.errors import SpecError, first_line
+from loraworks.models.imports import import_bitsandbytes
+from loraworks.models.initial import initial_config
+from loraworks.models.targets import as_expressions, check_modules_to_save, check_patterns, targets
+from loraworks.models.vocabulary import Vocabulary, architecture
 from loraworks.spec import Spec
 
+Biases = list[tuple[torch.nn.Parameter, torch.Tensor]]
+
 ADAPTER_NAME = "default"
-
-
-def check_targets(spec: Spec, model: torch.nn.Module) -> None:
-    """PEFT complains only if no name at all matches, so one misspelt name would pass unseen."""
-    kinds = torch.nn.Linear, Conv1D, torch.nn.Embedding
-    names = [name for name, module in model.named_modules() if isinstance(module, kinds)]
-    known = sorted({name.rpartition(".")[2] for name in names})
-    for target in () if spec.target_modules == "all-linear" else spec.target_modules:
-        if not any(name == target or name.endswith(f".{target}") for name in names):
-            raise SpecError(
-                f'target_modules: "{target}" matches no linear layer of {spec.base_model}.'
-                f"{did_you_mean(target, known)} It has {', '.join(known)}.",
-                "target_modules",
-            )
-
-
-def import_bitsandbytes() -> None:
-    """PEFT would import it, and on some CPUs it then asks the hub for code to run, through `kernels`."""
-    if "bitsandbytes" not in sys.modules:
-        modules: dict[str, Any] = sys.modules
-        had, modules["kernels"] = modules.get("kernels"), None
-        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-        try:
-            with suppress(ImportError):
-                import bitsandbytes  # noqa: F401
-        finally:
-            del modules["kernels"]
-            modules.update({"kernels": had} if had else {})
+_TASK_TYPES = {"decoder": "CAUSAL_LM", "encoder": "FEATURE_EXTRACTION", "encoder_decoder": "SEQ_2_SEQ_LM"}
 
 
 def attach_adapter(spec: Spec, base: Any, token_rows: list[int]) -> Any:
-    """`token_rows` are tokens whose embeddings are trained beside the adapter."""
+    """`token_rows` are tokens whose embeddings are trained too. With `method: full` it gives the base."""
+    if spec.method == "full":
+        return base.eval()
     import_bitsandbytes()
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=spec.rank,
-        lora_alpha=int(spec.alpha) if float(spec.alpha).is_integer() else spec.alpha,
-        lora_dropout=spec.dropout,
-        target_modules=spec.target_modules,
-        trainable_token_indices=_token_indices(base, token_rows),
-    )
+    config = initial_config(spec.initial_adapter) if spec.initial_adapter else _config(spec, base, token_rows)
+    config.lora_dropout = spec.dropout
     torch.manual_seed(spec.seed)
     try:
         with warnings.catch_warnings(
             action="ignore"
         ):  # that GPT-2's layers are transposed, which PEFT handles
             model = get_peft_model(base, config)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
+        setting = "initial_adapter" if spec.initial_adapter else "target_modules"
         raise SpecError(
-            f"No adapter can go on these modules: {first_line(error)}. Set target_modules.", "target_modules"
+            f"No adapter can go on these modules: {first_line(error)}. Change {setting}.", setting
         ) from None
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
+    if not spec.initial_adapter:
+        check_patterns(spec, _adapted(base))
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if spec.train_biases != "none" and not any(name.endswith(".bias") for name in trained):
+        raise SpecError(
+            f"train_biases is set, but {spec.base_model} has no biases there. Leave it out.", "train_biases"
+        )
+    for parameter in trained.values():
+        parameter.data = parameter.data.float()
     return model.eval()  # for good: the base's dropout stays off, and the adapter's is our own
 
 
-def _token_indices(base: Any, rows: list[int]) -> Any:
-    ends = base.get_input_embeddings(), base.get_output_embeddings()
-    if not rows or ends[0].weight is ends[1].weight:
-        return rows or None
-    return {name: rows for name, module in base.named_modules() if any(module is end for end in ends)}
+def _config(spec: Spec, base: Any, token_rows: list[int]) -> Any:
+    check_modules_to_save(spec, base)
+    found = targets(spec, base)
+    alpha = int(spec.alpha) if float(spec.alpha).is_integer() else spec.alpha
+    ranks, alphas = as_expressions(spec, "rank_pattern"), as_expressions(spec, "alpha_pattern")
+    if any(name.endswith("gate_up_proj") for name in found.get("target_parameters") or ()):
+        # Two projections in one. PEFT gives it twice the rank, under this key, when it loads such adapters.
+        key = r".*\.gate_up_proj"
+        ranks[key], alphas[key] = 2 * spec.rank, 2 * alpha
+    return LoraConfig(
+        task_type=_TASK_TYPES[architecture(base.config)],
+        r=spec.rank,
+        lora_alpha=alpha,
+        rank_pattern=ranks,
+        alpha_pattern=alphas,
+        use_dora=spec.use_dora,
+        use_rslora=spec.use_rslora,
+        bias=spec.train_biases,
+        modules_to_save=list(spec.modules_to_save) or None,
+        trainable_token_indices=_token_indices(spec, base, token_rows),
+        **found,
+    )
+
+
+def _adapted(base: Any) -> list[str]:
+    return [
+        ".".join(filter(None, (name.replace(".base_layer", ""), getattr(module, "parameter_name", None))))
+        for name, module in base.named_modules()
+        if isinstance(module, LoraLayer)
+    ]
+
+
+def _token_indices(spec: Spec, base: Any, rows: list[int]) -> Any:
+    ends = [end for end in (base.get_input_embeddings(), base.get_output_embeddings()) if end is not None]
+    names = [name for name, module in base.named_modules() if any(module is end for end in ends)]
+    unsaved = [name for name in names if not name.endswith(tuple(spec.modules_to_save))]
+    if not rows or not unsaved:
+        return None
+    if unsaved == names and ends[0].weight is ends[-1].weight:
+        return rows
+    return dict.fromkeys(unsaved, rows)
+
+
+def own_biases(base: Any) -> Biases:
+    """As they are now. An adapter trains biases in place, so turning it off does not undo that."""
+    return [
+        (p, p.detach().clone()) for name, p in base.named_parameters() if name.rpartition(".")[2] == "bias"
+    ]
+
+
+@contextmanager
+def adapter_off(model: Any, biases: Biases) -> Iterator[None]:
+    trained = [parameter.data for parameter, _ in biases]
+    for parameter, own in biases:
+        parameter.data = own.to(parameter.dtype)
+    try:
+        with warnings.catch_warnings(action="ignore"), model.disable_adapter():
+            yield
+    finally:
+        for (parameter, _), data in zip(biases, trained, strict=True):
+            parameter.data = data
 
 
 @torch.no_grad()
@@ -96,8 +132,3 @@ def never_learnt(base: Any, vocabulary: Vocabulary, token: int) -> bool:
         int((torch.cosine_similarity(rows.float(), row[None]) > 0.995).sum()) for rows in weight.split(1024)
     )
     return alike > 1
-
-
-def unadapted_experts(model: torch.nn.Module) -> bool:
-    """Whether the model has fused expert weights that the adapter does not reach."""
-    return any(p.ndim == 3 and "expert" in n and "base_layer" not in n for n, p in model.named_parameters())

@@ -1,67 +1,103 @@
-"""The frozen base model."""
+"""The base model."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.models.auto import modeling_auto
 
 from loraworks.errors import ModelError
-from loraworks.models.hub import loading, location
+from loraworks.models.hub import loading, location, trusted
+from loraworks.models.quantized import quantization_config, ready_for_training
+from loraworks.models.vocabulary import Vocabulary, architecture
+
+_CLASSES = {"decoder": AutoModelForCausalLM, "encoder": AutoModel, "encoder_decoder": AutoModelForSeq2SeqLM}
+
+
+def model_class(config: Any) -> Any:
+    return _CLASSES[architecture(config)]
 
 
 def skeleton(name: str, config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """The model with no weights, so that faults show before gigabytes are fetched."""
-    kind = config.model_type
-    reads_both_ways = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
-        config, "is_decoder", False
-    )
-    if (
-        kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        or reads_both_ways
-        or config.is_encoder_decoder
-    ):
+    kind = model_class(config)
+    if type(config) not in kind._model_mapping and kind.__name__ not in getattr(config, "auto_map", ()):
         raise ModelError(
-            f'base_model "{name}" is a {kind} model, not a causal language model. Use a decoder, such as '
-            "Llama, Qwen or GPT-2.",
+            f'base_model "{name}" is a {config.model_type} model, not a language model. Use a decoder such as '
+            "Llama, an encoder such as BERT, or an encoder-decoder such as T5.",
             "base_model",
         )
     with loading(name, "architecture"), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
-            type(config).from_dict(config.to_dict()), dtype=dtype, trust_remote_code=False
-        )
+        return kind.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trusted(name))
 
 
-def load_base(name: str, config: Any, device: torch.device, dtype: torch.dtype | Literal["auto"]) -> Any:
+def load_base(
+    name: str,
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype | Literal["auto"],
+    quantization: str = "none",
+) -> Any:
     # Only eager attention soft-caps its scores.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    rounding = quantization_config(quantization, device, dtype)
     with loading(name, "weights"):
-        model, found = AutoModelForCausalLM.from_pretrained(
+        model, found = model_class(config).from_pretrained(
             location(name),
             dtype=dtype,
             device_map={"": device},
             attn_implementation=attention,
             use_safetensors=True,
-            trust_remote_code=False,
+            trust_remote_code=trusted(name),
             output_loading_info=True,
+            **({"quantization_config": rounding} if rounding else {}),
         )
-    if missing := sorted(found["missing_keys"]):
+    if missing := sorted(key for key in found["missing_keys"] if not key.startswith("pooler.")):
         raise ModelError(
             f'base_model "{name}" has no weights for {missing[0]}, which would be random. Use a whole '
-            "checkpoint of a causal language model.",
+            "checkpoint of a language model.",
             "base_model",
         )
+    ready_for_training(model, model.dtype if dtype == "auto" else dtype)
     return model
 
 
-def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+def grow_vocabulary(model: Any, size: int) -> None:
+    if size > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(size, mean_resizing=False)
+
+
+@torch.no_grad()
+def add_new_tokens(model: Any, vocabulary: Vocabulary) -> None:
+    """Each starts as the mean of the tokens that it was spelt with."""
+    grow_vocabulary(model, vocabulary.size if vocabulary.spellings else 0)
+    for end in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for token, spelling in vocabulary.spellings.items():
+            end.weight[token] = end.weight[spelling].mean(0)
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model, with any adapter's layers still in it."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def response(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Logits, or an encoder's last hidden states, to compare two models by."""
+    kind = architecture(model.config)
+    if kind == "encoder":
+        return model(input_ids=ids).last_hidden_state.float()
+    targets = {"decoder_input_ids": ids} if kind == "encoder_decoder" else {}
+    return model(input_ids=ids, use_cache=False, **targets).logits.float()
+
+
+def layers_of(model: Any) -> list[torch.nn.Module]:
     """The language model's, from the first to the last."""
-    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model  # type: ignore[operator]
-    return [module for module in decoder.modules() if is_layer(model, module)]
+    stack = model.get_decoder() if architecture(model.config) == "decoder" else model
+    return [module for module in stack.modules() if is_layer(model, module)]
 
 
 def set_checkpointing(model: torch.nn.Module, count: int) -> None:
@@ -76,7 +112,7 @@ def set_checkpointing(model: torch.nn.Module, count: int) -> None:
 
 
 def is_layer(model: torch.nn.Module, module: torch.nn.Module) -> bool:
-    names = getattr(model, "_no_split_modules", None) or ()
+    names = [name for name in getattr(model, "_no_split_modules", None) or () if "Embed" not in name]
     # Sharding gives a layer a class of its own, made from the one that is named.
     return isinstance(module, GradientCheckpointingLayer) or any(
         kind.__name__ in names for kind in type(module).__mro__

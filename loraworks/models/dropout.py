@@ -18,6 +18,7 @@ class CurrentPass:
     """Where each example's tokens are among the rows that the model sees."""
 
     seed: int
+    drops: bool = False  # whether the adapter has any dropout
     step: int | None = None  # None turns dropout off
     rows: int = 0
     places: list[tuple[int, int, int]] = field(default_factory=list)  # example number, first row, length
@@ -53,6 +54,7 @@ class SeededDropout(torch.nn.Module):
 
 
 def seed_dropout(model: torch.nn.Module, share: float, current: CurrentPass) -> None:
+    current.drops = share > 0
     for name, module in list(model.named_modules()) if share else ():
         if isinstance(module, LoraLayer):
             module.lora_dropout[ADAPTER_NAME] = SeededDropout(share, name, current)

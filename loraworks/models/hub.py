@@ -1,15 +1,27 @@
 """Clear errors for a model that cannot be had."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from loraworks.errors import LoraworksError, ModelError, first_line, writing_to
 from loraworks.memory.exhaustion import is_out_of_memory
+from loraworks.paths import exists
 
 
 def location(name: str) -> str:
     return str(Path(name).expanduser()) if name.startswith("~/") else name
+
+
+def trusted(name: str) -> bool:
+    """Whether the operator lets this model's own code run. No spec can ask for that."""
+
+    def resolved(each: str) -> str:
+        return os.path.realpath(location(each)) if exists(Path(location(each))) else each
+
+    allowed = [each.strip() for each in os.environ.get("LORAWORKS_REMOTE_CODE_MODELS", "").split(",")]
+    return resolved(name) in map(resolved, filter(None, allowed))
 
 
 @contextmanager
@@ -53,7 +65,7 @@ def _explained(name: str, what: str, error: BaseException) -> str:
     if "trust_remote_code" in str(error):
         return (
             f'base_model "{name}" needs its own code to be run, which is not allowed. '
-            "Use a model that transformers knows."
+            "If the operator trusts it, they can add it to LORAWORKS_REMOTE_CODE_MODELS."
         )
     return (
         f'Cannot load the {what} of base_model "{name}": {first_line(error)}. It needs config.json, a '

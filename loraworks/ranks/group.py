@@ -23,6 +23,7 @@ from loraworks.spec import Spec
 T = TypeVar("T")
 
 _WELL, _OUT_OF_MEMORY, _FAILED = range(3)
+_BUCKET_NUMBERS = 2**24  # gradients are sent so many at a time, since a whole model's would be held twice
 
 
 class Ranks:
@@ -48,9 +49,8 @@ class Ranks:
         """Only the first rank does the work. All get its result."""
         return work()
 
-    def total(self, loss: torch.Tensor, parameters: Sequence[torch.nn.Parameter] = ()) -> float:
-        """The sum of the ranks' losses. The parameters' gradients become their sums too."""
-        return float(loss)
+    def sum_gradients(self, parameters: Sequence[torch.nn.Parameter]) -> None:
+        pass
 
     def fitting(self, work: Callable[[], T]) -> T | None:
         """`work()`, or None on every rank if memory ran out on any."""
@@ -142,18 +142,27 @@ class Several(Ranks):
             dist.broadcast_object_list(box, 0, self._roll, torch.device("cpu"))
         return box[0]
 
-    def total(self, loss: torch.Tensor, parameters: Sequence[torch.nn.Parameter] = ()) -> float:
+    def sum_gradients(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         # AdamW leaves a parameter with no gradient alone, so one that no rank used must keep none.
-        used = loss.new_tensor([p.grad is not None for p in parameters])
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-        flat = torch.cat([loss[None], used, *(gradient.flatten() for gradient in gradients)])
-        self.roll_call()
-        with self.talking():
-            dist.all_reduce(flat)
-        loss, used, *sums = flat.split([1, len(parameters), *(p.numel() for p in parameters)])
-        for parameter, users, own, summed in zip(parameters, used.tolist(), gradients, sums, strict=True):
-            parameter.grad = own.copy_(summed.view_as(own)) if users else None
-        return float(loss)
+        used = self.gather([parameter.grad is not None for parameter in parameters])
+        buckets: list[list[torch.Tensor]] = [[]]
+        size = 0
+        for parameter, *users in zip(parameters, *used, strict=True):
+            if any(users):
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                if size >= _BUCKET_NUMBERS:
+                    buckets, size = [*buckets, []], 0
+                buckets[-1].append(parameter.grad)
+                size += parameter.numel()
+        for bucket in filter(None, buckets):
+            flat = torch.cat([gradient.flatten() for gradient in bucket])
+            self.roll_call()
+            with self.talking():
+                dist.all_reduce(flat)
+            for own, summed in zip(
+                bucket, flat.split([gradient.numel() for gradient in bucket]), strict=True
+            ):
+                own.copy_(summed.view_as(own))
 
     def fitting(self, work: Callable[[], T]) -> T | None:
         self.roll_call()  # so that trouble from before is not taken for this work's

@@ -16,7 +16,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM
 
 from loraworks.errors import SpecError
 from loraworks.memory.allocator import drop_pages
@@ -98,7 +97,7 @@ def _types(model: Any, dtype: torch.dtype) -> dict[torch.nn.Parameter, torch.dty
     if model.dtype == dtype:
         return {p: p.dtype for p in model.parameters()}
     with init_empty_weights(include_buffers=False):
-        pattern = AutoModelForCausalLM.from_config(model.config, dtype=dtype, trust_remote_code=False)
+        pattern = type(model)._from_config(model.config, dtype=dtype)
     computed = dict(pattern.named_non_persistent_buffers())
     for name, buffer in model.named_buffers():
         buffer.data = computed.get(name, buffer.to(pattern.get_buffer(name).dtype))

@@ -12,6 +12,7 @@ from pydantic import (
 
 from loraworks.spec.fields import (
     AutoCount,
+    AutoWeight,
     Column,
     Count,
     FieldError,
@@ -212,6 +213,8 @@ class DataSpec(Group):
     """Plain text is cut into blocks of this many tokens. `auto` is 1,024, or `max_seq_length` if less."""
     heads: Annotated[list[Head], Field(max_length=64)] = []
     """Outputs that are trained beside the next token, or without it."""
+    next_token_weight: AutoWeight = "auto"
+    """The next-token loss's weight; 0 turns it off. `auto` is 1, but 0 on an encoder or preference pairs."""
     new_tokens: Annotated[list[Name], Field(max_length=10_000)] = []
     """Tokens to add to the vocabulary. Of the embeddings, only their rows are trained."""
     filter: Filter | None = None

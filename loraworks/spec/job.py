@@ -14,6 +14,7 @@ from loraworks.spec.data import Dataset, DataSpec, Head
 from loraworks.spec.evaluation import EarlyStopping, Evaluation
 from loraworks.spec.fields import (
     AutoCount,
+    AutoWeight,
     Count,
     FieldError,
     Fraction,
@@ -28,8 +29,6 @@ from loraworks.spec.fields import (
     not_bool,
     refuse_repeats,
 )
-
-AutoWeight = Annotated[Literal["auto"] | NonNegative, expect('"auto" or a number from 0')]
 
 # What an initial adapter settles, and all that `method: full` has no use for.
 ADAPTER_SHAPE = (
@@ -95,8 +94,6 @@ class Spec(DataSpec):
     initial_project: Name | None = None
     """The same, from a completed project of the service."""
 
-    next_token_weight: AutoWeight = "auto"
-    """The next-token loss's weight; 0 turns it off. `auto` is 1, but 0 on an encoder or preference pairs."""
     router_loss_weight: AutoWeight = "auto"
     """The weight of a mixture of experts' balance loss. `auto` is what the model's configuration says."""
     dpo_beta: Positive = 0.1

@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import loraworks
-from loraworks.data.prepare import Example
+from loraworks.data.examples import Example
 from loraworks.fast import attention, compiling, loss
 from loraworks.fast.check import choose_path
 from loraworks.fast.lora import join_weights

@@ -1,0 +1,1 @@
+"""Whether training worked: measures of the base and of the result."""

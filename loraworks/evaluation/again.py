@@ -1,0 +1,47 @@
+"""Evaluating a finished run. It needs none of the training data."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loraworks.data.examples import Example
+from loraworks.data.sources import Uploads
+from loraworks.engine.reporting import Reporter, Reporting
+from loraworks.errors import DoesNotFitError, SpecError
+from loraworks.evaluation.comparison import Comparison
+from loraworks.export.description import Description
+from loraworks.export.loading import load_subject, trained_vocabulary
+from loraworks.fast.check import choose_path
+from loraworks.memory.exhaustion import unless_out_of_memory
+from loraworks.models.devices import choose_device, process_settings
+from loraworks.ranks.place import Place
+from loraworks.spec import Spec
+
+_ANY_TEXT = "The fast path is compared with the plain one on this sentence, before either is used to evaluate a model."
+
+
+def run_evaluation(spec: Spec, folder: Path, uploads: Uploads, reporter: Reporter) -> dict[str, Any]:
+    """The spec gives the evaluations, how their files are read, and the device. The folder gives the rest."""
+    if not (spec.evaluations or spec.sample_prompts):
+        raise SpecError("There is nothing to evaluate. Set evaluations or sample_prompts.", "evaluations")
+    reporting, description = Reporting(reporter), Description.read(folder)
+    reporting.update(phase="preparing")
+    vocabulary, device = trained_vocabulary(description), choose_device(spec, Place())
+    spec = description.applied_to(spec)
+    comparison = Comparison(spec, vocabulary, description.outputs, description.chat, uploads)
+
+    def run() -> dict[str, Any]:
+        reporting.update(phase="loading")
+        subject = load_subject(description, spec, vocabulary, device, trainable=spec.fast_path)
+        if spec.fast_path:
+            ids = np.array(vocabulary.tokenizer(_ANY_TEXT)["input_ids"])
+            subject.path, _ = choose_path(subject.plain, [Example(0, ids, ids)])
+        return comparison.run(subject, reporting) | {"notes": comparison.notes}
+
+    with process_settings(spec, device):
+        if (result := unless_out_of_memory(run)) is None:
+            raise DoesNotFitError(
+                "The model does not fit in this device's memory. Use a larger one.", "device"
+            )
+    return result

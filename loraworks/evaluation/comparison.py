@@ -1,0 +1,85 @@
+"""The spec's evaluations and sample prompts, on the base and on the result."""
+
+import logging
+from typing import Any
+
+from loraworks.data.labels import Outputs
+from loraworks.data.rows import RowError
+from loraworks.data.source_target import source_text
+from loraworks.data.sources import Uploads
+from loraworks.data.tokenizing import Encoder
+from loraworks.engine.reporting import Reporting
+from loraworks.errors import SpecError
+from loraworks.evaluation.harness import HarnessMeasure
+from loraworks.evaluation.measures import FileMeasure
+from loraworks.models.subject import Subject
+from loraworks.models.vocabulary import Vocabulary
+from loraworks.spec import Spec
+
+log = logging.getLogger(__name__)
+
+_NEW_TOKENS, _PROMPT_TOKENS = 64, 2048
+
+
+class Comparison:
+    """Made before training, so that a bad prompt or file cannot fail a finished run."""
+
+    def __init__(
+        self, spec: Spec, vocabulary: Vocabulary, heads: list[Outputs], chat: bool, uploads: Uploads
+    ) -> None:
+        self._spec, self._prompts = spec, _encoded_prompts(spec, vocabulary, chat)
+        self._measures = [
+            HarnessMeasure(spec, evaluation, vocabulary.architecture)
+            if evaluation.kind == "harness"
+            else FileMeasure(spec, evaluation, vocabulary, heads, uploads)
+            for evaluation in spec.evaluations
+        ]
+        self.notes = [note for measure in self._measures for note in measure.notes]
+
+    def run(self, subject: Subject, reporting: Reporting) -> dict[str, Any]:
+        if not (self._prompts or self._measures):
+            return {"samples": [], "evaluations": []}
+
+        def asked(one: Subject) -> tuple[list[str], list[dict[str, Any]]]:
+            return one.written(self._prompts, _NEW_TOKENS), [measure.run(one) for measure in self._measures]
+
+        reporting.update(phase="evaluating")
+        subject.between = reporting.update
+        after, results = asked(subject)
+        with subject.base() as base:
+            before, bases = asked(base)
+
+        evaluations = []
+        for evaluation, old, new in zip(self._spec.evaluations, bases, results, strict=True):
+            for name, found in new.items():
+                scores = {"base": old[name]["score"], "result": found.pop("score")}
+                evaluations.append({"name": name, "kind": evaluation.kind, **found, **scores})
+                values = (score["value"] for score in scores.values())
+                log.info("%s: %s is %.4g for the base, and %.4g now.", name, found["measure"], *values)
+        samples = zip(self._spec.sample_prompts, before, after, strict=True)
+        return {
+            "samples": [{"prompt": p, "before": b, "after": a} for p, b, a in samples],
+            "evaluations": evaluations,
+        }
+
+
+def _encoded_prompts(spec: Spec, vocabulary: Vocabulary, chat: bool) -> list[list[int]]:
+    room, encoder = min(_PROMPT_TOKENS, (vocabulary.context or _PROMPT_TOKENS) - 1), Encoder(spec, vocabulary)
+    encoded = []
+    for number, text in enumerate(spec.sample_prompts, 1):
+        turns = [("system", spec.system_prompt), ("user", text)]
+        messages = [{"role": role, "content": content} for role, content in turns if content]
+        if vocabulary.architecture == "encoder_decoder":
+            text = source_text(messages)
+        elif chat:
+            try:
+                text = encoder.renderer.prompt(messages, None).text
+            except RowError as error:
+                raise SpecError(f"sample_prompts, prompt {number}: {error}", "sample_prompts") from None
+        encoded.append(vocabulary.tokenizer(text, add_special_tokens=not chat)["input_ids"])
+        if not 0 < len(encoded[-1]) <= room:
+            raise SpecError(
+                f"sample_prompts: prompt {number} should have 1 to {room} tokens. Change it.",
+                "sample_prompts",
+            )
+    return encoded

@@ -1,0 +1,85 @@
+"""Reading an evaluation's file. Imports no torch, so that the API can refuse a bad one."""
+
+import string
+from collections.abc import Container
+from contextlib import suppress
+from itertools import islice
+
+from loraworks.data.messages import as_json, as_text
+from loraworks.data.reading import CHECKED_BYTES, RecordReader
+from loraworks.data.records import Record
+from loraworks.data.rows import RowError
+from loraworks.data.sources import FileSource, Uploads, find_source
+from loraworks.errors import DataError
+from loraworks.spec import Evaluation, Spec
+
+MOST_CHOICES = 1000
+_CHECKED_ROWS = 1000
+
+
+def settings_for(spec: Spec, evaluation: Evaluation) -> Spec:
+    """The job's, as they apply to this file."""
+    head = spec.head_of(evaluation)
+    changes = {"heads": [head] if head else [], "next_token_weight": "auto", "skip_invalid_rows": False}
+    if evaluation.kind != "perplexity":
+        changes["train_on"] = spec.train_on if head else "last_assistant"
+    return spec.model_copy(update=changes)
+
+
+def reader_for(spec: Spec, evaluation: Evaluation, uploads: Uploads) -> RecordReader:
+    dataset = evaluation.dataset()
+    assert dataset
+    extra = evaluation.choices_column if evaluation.kind == "multiple_choice" else None
+    source = find_source(dataset, uploads)
+    return RecordReader(source, dataset, settings_for(spec, evaluation), held_out=True, extra=extra)
+
+
+def check_record(spec: Spec, evaluation: Evaluation, record: Record) -> None:
+    if record.chosen is not None:
+        raise DataError(
+            f"{record.place} is a preference pair. To evaluate on it, set columns.completion=chosen."
+        )
+    if evaluation.kind != "perplexity" and not spec.head_of(evaluation):
+        if not record.messages or record.messages[-1]["role"] != "assistant":
+            raise DataError(
+                f"{record.place} does not end in an answer, which the evaluation {evaluation.title} needs. Set its "
+                "columns.prompt and columns.completion."
+            )
+        if evaluation.kind == "multiple_choice":
+            choices_of(evaluation, record)
+
+
+def answer_of(record: Record) -> str:
+    return str((record.messages or [])[-1]["content"]).strip()
+
+
+def choices_of(evaluation: Evaluation, record: Record) -> tuple[list[str], int]:
+    """And which is right. The answer's own text comes first, so that choices may be numbers or letters."""
+    choices: list[str] = []
+    with suppress(RowError):
+        cell = as_json(record.extra, "")
+        cell = cell.get("text") if isinstance(cell, dict) else cell  # as ARC has them
+        choices = [as_text(choice, "").strip() for choice in cell] if isinstance(cell, list) else []
+    if not 2 <= len(choices) <= MOST_CHOICES or not all(choices):
+        raise DataError(
+            f'{record.place}: "{evaluation.choices_column}" should be a list of 2 to {MOST_CHOICES:,} answers. If '
+            "they are in another column, set choices_column."
+        )
+    answer = answer_of(record)
+    for names in (choices, list(string.ascii_uppercase[: len(choices)]), list(map(str, range(len(choices))))):
+        if answer in names:
+            return choices, names.index(answer)
+    raise DataError(
+        f'{record.place}: the answer "{answer[:60]}" is no choice, nor the letter or the index of one.'
+    )
+
+
+def check_evaluations(spec: Spec, uploads: Uploads, without: Container[str | None] = ()) -> None:
+    """Refuse the faults that the first rows of each file show, but for the uploads `without`."""
+    for evaluation in spec.evaluations:
+        if evaluation.kind != "harness" and evaluation.id not in without:
+            reader = reader_for(spec, evaluation, uploads)
+            if isinstance(reader.source, FileSource) and reader.source.size() <= CHECKED_BYTES:
+                for record in islice(reader, min(_CHECKED_ROWS, evaluation.max_examples or _CHECKED_ROWS)):
+                    check_record(spec, evaluation, record)
+                (reader.raise_faults if reader.tally.rows else reader.finish)()

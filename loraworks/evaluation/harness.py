@@ -1,0 +1,93 @@
+"""Standard suites, through lm-evaluation-harness."""
+
+import logging
+import os
+from functools import cache
+from typing import Any
+
+from loraworks.errors import SpecError, did_you_mean, first_line
+from loraworks.evaluation.intervals import Z
+from loraworks.models.subject import Subject
+from loraworks.spec import Evaluation, Spec
+
+
+@cache
+def _index(own_folder: str | None, with_theirs: bool) -> Any:
+    from lm_eval.tasks import TaskManager
+
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    return TaskManager(include_path=own_folder, include_defaults=with_theirs)
+
+
+class HarnessMeasure:
+    """Loads its tasks' data when it is made, so that a fault in that shows before training."""
+
+    def __init__(self, spec: Spec, evaluation: Evaluation, architecture: str) -> None:
+        self._evaluation, self._names = evaluation, list(evaluation.tasks or ())
+        self.notes: list[str] = []
+        what, own = f"The evaluation {evaluation.title}", os.environ.get("LORAWORKS_HARNESS_TASKS") or None
+        if architecture == "encoder":
+            raise SpecError(
+                f"{what} needs a model that writes, but {spec.base_model} is an encoder.", "evaluations"
+            )
+        try:
+            self._tasks = _index(own, False)
+        except ImportError:
+            raise SpecError(
+                f"{what} needs the harness: pip install 'loraworks[harness]'.", "evaluations"
+            ) from None
+        if not set(self._names) <= set(self._tasks.all_tasks):  # theirs take many seconds to list
+            self._tasks = _index(own, True)
+        for name in self._names:
+            if name not in self._tasks.all_tasks:
+                hint = did_you_mean(name, self._tasks.all_tasks)
+                raise SpecError(f'{what}: the harness has no task "{name}".{hint}', "evaluations")
+        try:
+            loaded = self._tasks.load(self._names)["tasks"]
+        except Exception as error:
+            raise SpecError(
+                f"{what} cannot load its tasks' data: {first_line(error)}.", "evaluations"
+            ) from None
+        if unsafe := [name for name, task in loaded.items() if getattr(task, "UNSAFE_CODE", False)]:
+            raise SpecError(
+                f"{what}: {unsafe[0]} runs code that the model writes. Leave it out.", "evaluations"
+            )
+
+    def run(self, subject: Subject) -> dict[str, dict[str, Any]]:
+        """Each task's measures, with no chat template, as the harness's own figures are made."""
+        from lm_eval import simple_evaluate
+        from lm_eval.models.huggingface import HFLM
+
+        subject.plain.activate()
+        subject.plain.current.step = None
+        decoder = subject.vocabulary.architecture == "decoder"
+        model = HFLM(
+            pretrained=subject.model,
+            tokenizer=subject.vocabulary.tokenizer,
+            backend="causal" if decoder else "seq2seq",
+            mixed_precision_dtype=None if subject.plain.dtype.itemsize == 4 else subject.plain.dtype,
+            batch_size=4,
+        )
+        with subject.model.get_input_embeddings().register_forward_pre_hook(lambda *_: subject.between()):
+            limit = self._evaluation.max_examples
+            found = simple_evaluate(
+                model,
+                tasks=self._names,
+                task_manager=self._tasks,
+                limit=limit,
+                bootstrap_iters=1000,
+                log_samples=False,
+            )
+        scores = {}
+        for task, values in found["results"].items():
+            for key, value in values.items():
+                measure, comma, how = key.partition(",")
+                if comma and not measure.endswith("_stderr"):
+                    error = values.get(f"{measure}_stderr,{how}")
+                    known = isinstance(error, float)
+                    low, high = (value - Z * error, value + Z * error) if known else (None, None)
+                    name = "/".join((self._evaluation.title, task, key.removesuffix(",none")))
+                    count = found["n-samples"].get(task, {}).get("effective")
+                    score = {"value": float(value), "low": low, "high": high}
+                    scores[name] = {"measure": measure, "examples": count, "score": score}
+        return scores

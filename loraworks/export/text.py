@@ -1,0 +1,113 @@
+"""A language model's result: a PEFT folder and one file, or a whole model. Each is loaded back first."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from transformers import GenerationConfig
+
+from loraworks import outputs
+from loraworks.data.prepare import Prepared
+from loraworks.errors import TrainingError
+from loraworks.export.card import model_card
+from loraworks.export.description import Description
+from loraworks.models.base import load_base, response
+from loraworks.models.heads import save_heads
+from loraworks.models.subject import Subject
+from loraworks.spec import Spec
+
+FORMAT = 1
+_CHECKED_TOKENS = 32
+
+
+def export_model(
+    subject: Subject,
+    spec: Spec,
+    data: Prepared,
+    description: Description,
+    summary: dict[str, Any],
+    output: Path,
+) -> dict[str, Any]:
+    """Returns the check's result. It takes the adapter off the model, which is of no use afterwards."""
+    model, tokenizer, whole = subject.model, data.vocabulary.tokenizer, spec.method == "full"
+    ids = torch.from_numpy(data.example(data.train[0]).ids[-_CHECKED_TOKENS:])[None].to(model.device)
+    if data.template:
+        tokenizer.chat_template = data.template.text(data.forms_used)
+    with outputs.published(output / (outputs.MODEL if whole else outputs.ADAPTER)) as folder:
+        with warnings.catch_warnings(action="ignore"):
+            model.save_pretrained(folder, **({} if whole else {"save_embedding_layers": False}))
+        tokenizer.save_pretrained(folder)
+        if data.vocabulary.architecture == "decoder":
+            GenerationConfig(eos_token_id=subject.stop_ids or None).save_pretrained(folder)
+        save_heads(subject.heads, folder)
+        description.write(folder)
+        (folder / "README.md").write_text(model_card(spec, data, summary), encoding="utf-8")
+        if whole:
+            return _check(subject, ids, folder, {})
+        with outputs.published(output / outputs.SINGLE_FILE) as single:
+            save_file(tensors := load_file(folder / outputs.ADAPTER_WEIGHTS), single, _metadata(spec, folder))
+            trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+            checks = {
+                "two files differ": _same(load_file(single), tensors),
+                "file lacks trained tensors": sum(tensor.numel() for tensor in tensors.values()) >= trained,
+            }
+            return _check(subject, ids, folder, checks) | {"tensors": len(tensors)}
+
+
+def _metadata(spec: Spec, folder: Path) -> dict[str, str]:
+    config = json.loads((folder / "adapter_config.json").read_bytes())
+    named = config["target_modules"] or []
+    return {
+        "format": "pt",
+        "format_version": str(FORMAT),
+        "base_model": spec.base_model,
+        "rank": str(spec.rank),
+        "alpha": f"{spec.alpha:g}",
+        "target_modules": json.dumps(named if isinstance(named, str) else sorted(named)),
+        "adapter_config": json.dumps(config),
+    }
+
+
+def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return one.keys() == other.keys() and all(one[name].equal(other[name].cpu()) for name in one)
+
+
+def _loaded_back(subject: Subject, folder: Path) -> Any:
+    """Stock PEFT loads an adapter onto the same base, so no second copy of that is needed."""
+    model = subject.model
+    if subject.spec.method == "full":
+        return load_base(str(folder), subject.vocabulary.config, model.device, torch.float32)
+    for parameter, own in subject.biases:
+        parameter.data = own.to(parameter.dtype)
+    with warnings.catch_warnings(action="ignore"):
+        return PeftModel.from_pretrained(model.unload(), str(folder)).eval()
+
+
+@torch.no_grad()
+def _check(subject: Subject, ids: torch.Tensor, folder: Path, checks: dict[str, bool]) -> dict[str, Any]:
+    with subject.plain.autocast():
+        expected = response(subject.model, ids)
+    trained = {name: p.detach() for name, p in subject.model.named_parameters() if p.requires_grad}
+    reloaded = dict((loaded := _loaded_back(subject, folder)).named_parameters())
+    with subject.plain.autocast():
+        difference = float((response(loaded, ids) - expected).abs().max())
+    heads = {name: tensor for head in subject.heads for name, tensor in head.tensors().items()}
+    checks = {
+        "logits are not finite": bool(expected.isfinite().all()),
+        "logits differ from the trained model's": difference <= 1e-2 * float(expected.abs().max()),
+        "tensors differ from the trained ones": all(
+            name in reloaded and torch.allclose(reloaded[name].float(), p, rtol=1e-2, atol=1e-6)
+            for name, p in trained.items()
+        ),
+        "heads differ from the trained ones": not heads or _same(load_file(folder / outputs.HEADS), heads),
+    } | checks
+    if failed := [fault for fault, holds in checks.items() if not holds]:
+        raise TrainingError(
+            f"The result was not published: loaded back, its {failed[0]}. The checkpoints are kept. If training "
+            "diverged, lower learning_rate."
+        )
+    return {"passed": True, "tensors": len(trained), "max_logit_difference": difference}

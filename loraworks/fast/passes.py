@@ -1,0 +1,38 @@
+"""What is asked of one pass through the model, and what it gives, on either path."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Wanted:
+    losses: bool = True
+    hidden: bool = False
+    routers: bool = False
+
+    def options(self) -> dict[str, bool]:
+        return {"output_router_logits": True} if self.routers else {}
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What was not wanted is None."""
+
+    losses: Any  # [sequences]: each one's next-token loss, summed
+    hidden: Any  # [rows, width]
+    routers: Any  # for each layer, [rows, experts]
+    rows: Sequence[np.ndarray]  # of each sequence's tokens
+    device: torch.device
+
+    def sent(self, rows: Sequence[np.ndarray]) -> torch.Tensor:
+        return sent(np.concatenate([np.empty(0, np.int64), *rows]), self.device)
+
+
+def sent(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """From pinned memory, a copy does not wait for the GPU, so the next pass is packed while this runs."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,0 +1,63 @@
+"""What a pass's activations take, and the means to find out with tensors that have no data."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+@dataclass(frozen=True)
+class Activations:
+    layers: int
+    kept: int  # by each layer, for the backward pass
+    boundary: int  # what a checkpointed layer keeps in place of that
+    passing: int  # the most that is in use besides, as by the loss
+    traced: bool
+
+    def peak(self, checkpointed: int) -> int:
+        # A checkpointed layer has its activations again while its gradient is worked out.
+        whole = max(1, self.layers - checkpointed)
+        return self.passing + whole * self.kept + checkpointed * self.boundary
+
+    def fewest_checkpointed(self, room: float) -> int:
+        return next((count for count in range(self.layers) if self.peak(count) <= room), self.layers)
+
+
+class Tally(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            function is torch.ops.aten._local_scalar_dense.default
+            and args[0].is_meta
+            and args[0].dtype == torch.bool
+        ):
+            return False  # transformers asks whether a mask can be left out
+        given = {
+            t.untyped_storage()._cdata for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)
+        }
+        result = function(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and (storage := tensor.untyped_storage())._cdata not in given:
+                given.add(storage._cdata)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.now += size
+        self.peak = max(self.peak, self.now)
+
+
+class AsFlash(torch.overrides.TorchFunctionMode):
+    """With no device, torch would work attention out as a whole matrix, which no real device keeps."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args[:3])[0]
+        return function(*args, **kwargs or {})

@@ -1,0 +1,21 @@
+"""Importing bitsandbytes safely."""
+
+import logging
+import sys
+from contextlib import suppress
+from typing import Any
+
+
+def import_bitsandbytes() -> bool:
+    """PEFT would import it, and on some CPUs it then asks the hub for code to run, through `kernels`."""
+    if "bitsandbytes" not in sys.modules:
+        modules: dict[str, Any] = sys.modules
+        had, modules["kernels"] = modules.get("kernels"), None
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+        try:
+            with suppress(ImportError):
+                import bitsandbytes  # noqa: F401
+        finally:
+            del modules["kernels"]
+            modules.update({"kernels": had} if had else {})
+    return "bitsandbytes" in sys.modules

@@ -1,0 +1,114 @@
+"""A text job before its weights are loaded, and loading them."""
+
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from loraworks.data.order import Order
+from loraworks.data.prepare import prepare
+from loraworks.data.report import data_report, held_out_rows
+from loraworks.data.sources import Uploads
+from loraworks.engine.task import Recipe
+from loraworks.evaluation.comparison import Comparison
+from loraworks.export.description import Description
+from loraworks.fast.lora import join_weights
+from loraworks.memory.activations import Activations
+from loraworks.memory.meters import Meter
+from loraworks.memory.tracing import trace
+from loraworks.models.adapter import attach_adapter, never_learnt, own_biases
+from loraworks.models.base import add_new_tokens, load_base
+from loraworks.models.dropout import seed_dropout
+from loraworks.models.heads import Head, load_heads
+from loraworks.models.initial import load_initial_weights, with_initial_adapter
+from loraworks.models.subject import Subject
+from loraworks.models.targets import fused_experts
+from loraworks.models.vocabulary import load_vocabulary
+from loraworks.ranks.group import Ranks, Several
+from loraworks.ranks.sharding import load_sharded
+from loraworks.spec import Spec
+from loraworks.tasks.text.settling import check_model, with_weights
+from loraworks.tasks.text.task import TextTask
+
+
+class TextRecipe(Recipe):
+    def __init__(self, spec: Spec, uploads: Uploads) -> None:
+        spec = with_initial_adapter(spec, uploads)
+        vocabulary = load_vocabulary(spec.base_model)
+        self.census = check_model(spec, vocabulary.config)
+        self.data = data = prepare(spec, vocabulary, uploads)
+        spec = with_weights(spec, vocabulary.config, data.preferences)
+        self._comparison = Comparison(spec, data.vocabulary, data.heads, bool(data.template), uploads)
+
+        report = data_report(data)
+        self.data_report = report | {"held_out_rows": held_out_rows(data)}
+        self.spec = spec.model_copy(update={name: report[name] for name in ("max_seq_length", "block_size")})
+        self.notes = [*report["notes"], *self._comparison.notes]
+        if spec.method == "full" and not spec.differs("learning_rate"):
+            self.notes.append(
+                "learning_rate's default suits an adapter. With method=full, 1e-5 to 5e-5 is usual."
+            )
+        self.fingerprint, self.order = data.fingerprint, Order.of(spec, data)
+        self.trained_on, self.held_out = len(data.train), data.held_out.tolist()
+        self.mean_length = float(data.lengths[data.train].mean())
+
+    def longest(self, dtype: torch.dtype) -> tuple[Activations, int]:
+        longest, config = self.data.longest(1), self.data.vocabulary.config
+        return trace(self.spec, config, dtype, longest, self.spec.fast_path), len(longest[0].ids)
+
+    def load(self, spec: Spec, dtype: torch.dtype, meter: Meter, sharded_over: Ranks | None) -> TextTask:
+        config, stored = self.data.vocabulary.config, torch.float32 if spec.method == "full" else dtype
+        # The cap would count a weight both in its file and, once it is rounded or joined, here.
+        if sharded_over:
+            base = load_sharded(spec.base_model, config, dtype, meter, cast(Several, sharded_over))
+            meter.release()
+        elif spec.quantization != "none":
+            base = load_base(spec.base_model, config, meter.device, dtype, spec.quantization)
+            meter.release()
+        else:
+            base = meter.capped(lambda: load_base(spec.base_model, config, meter.device, stored))
+        notes: list[str] = []
+        subject = meter.capped(lambda: self._adapted(spec, base, dtype, notes))
+        if spec.fast_path and not spec.dropout:
+            join_weights(subject.model)
+        task = TextTask(spec, self.data, subject, self._comparison)
+        task.notes += notes
+        return task
+
+    def _adapted(self, spec: Spec, base: Any, dtype: torch.dtype, notes: list[str]) -> Subject:
+        data, biases = self.data, own_biases(base) if spec.train_biases != "none" else []
+        add_new_tokens(base, data.vocabulary)
+        rows = [*data.vocabulary.spellings, *self._unlearnt_terminator(spec, base, notes)]
+        model = attach_adapter(spec, base, rows)
+        heads = [Head(each, base.config, spec.seed, base.device) for each in data.heads]
+        if spec.initial_adapter:
+            load_initial_weights(model, spec.initial_adapter)
+            earlier = Description.find(Path(spec.initial_adapter))
+            kept = [
+                head for head in heads if earlier and any(head.outputs.same_as(e) for e in earlier.outputs)
+            ]
+            load_heads(kept, Path(spec.initial_adapter))
+            notes += [
+                f"The initial adapter has no head {head.name} of this kind with these labels, so it starts anew."
+                for head in heads
+                if head not in kept
+            ]
+        if spec.method == "lora" and fused_experts(model):
+            notes.append("The model's fused expert weights have no adapter, and are not trained.")
+        subject = Subject(spec, model, data.vocabulary, heads, dtype, data.stop_ids, biases)
+        seed_dropout(model, spec.dropout, subject.plain.current)
+        return subject
+
+    def _unlearnt_terminator(self, spec: Spec, base: Any, notes: list[str]) -> list[int]:
+        template, vocabulary = self.data.template, self.data.vocabulary
+        if not template or template.terminator_id is None or spec.method == "full" or spec.initial_adapter:
+            return []
+        if template.terminator_id in vocabulary.spellings or not never_learnt(
+            base, vocabulary, template.terminator_id
+        ):
+            return []
+        notes.append(
+            f"The base model never learnt {template.terminator}, which ends each answer, so that token's "
+            "embedding is trained with the adapter."
+        )
+        return [template.terminator_id]
