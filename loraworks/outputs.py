@@ -21,6 +21,7 @@ METRICS = "metrics.jsonl"
 MODEL = "model"
 REPORT = "report.json"
 SINGLE_FILE = "lora_model.safetensors"
+TENSORBOARD = "tensorboard"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

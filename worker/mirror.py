@@ -16,7 +16,7 @@ from loraworks.sizes import MIB
 
 log = logging.getLogger(__name__)
 
-_GROWING = (outputs.LOG, outputs.METRICS)
+_HISTORY = (outputs.LOG, outputs.METRICS)
 _SEAL = "state.json"  # stored last, so a checkpoint that has it is whole
 
 
@@ -28,9 +28,13 @@ def restore(storage: Storage, place: str, folder: Path) -> None:
         if checkpoint.startswith(f"{outputs.CHECKPOINTS}/step-") and f"{checkpoint}/{_SEAL}" in names:
             with suppress(FileNotFoundError):  # a stale worker may be pruning it; it is checked before use
                 storage.get(f"{place}/{name}", folder / name)
-    for name in _GROWING:
+    for name in filter(names.__contains__, _HISTORY):
         with writing_to(folder), (folder / name).open("wb") as file:
             file.writelines(storage.pieces(f"{place}/{name}"))
+
+
+def _grows(name: str) -> bool:
+    return name in _HISTORY or name.startswith(f"{outputs.TENSORBOARD}/")
 
 
 class Mirror:
@@ -76,12 +80,8 @@ class Mirror:
         started, found = time.monotonic(), self._files()
         changed = [name for name in found if found[name] != self._stored.get(name)]
         # A file that grows is sent whole each time, so the larger it is the less often.
-        rest = 1 + sum(found[name][0] for name in _GROWING if name in found) / MIB
-        if (
-            set(changed) <= set(_GROWING)
-            and self.whole_at > self._wanted_at
-            and started < self._grown_at + rest
-        ):
+        rest = 1 + sum(found[name][0] for name in found if _grows(name)) / MIB
+        if all(map(_grows, changed)) and self.whole_at > self._wanted_at and started < self._grown_at + rest:
             return
         outputs.remove(self._snapshot)
         with writing_to(self._snapshot):
@@ -100,8 +100,8 @@ class Mirror:
 
     def _hold(self, name: str) -> None:
         """Links keep a checkpoint's files alive however long their upload takes."""
-        if name in _GROWING and not self._storage.folder:
-            self._snapshot.mkdir(exist_ok=True)
+        if _grows(name) and not self._storage.folder:
+            (self._snapshot / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._folder / name, self._snapshot / name)
         else:
             share(self._folder / name, self._snapshot / name)
