@@ -74,8 +74,8 @@ class Setup:
             )
         if (name := spec.needs_held_out()) and not recipe.held_out:
             raise SpecError(
-                f"{name} needs held-out data, and there are too few examples for a split. Set eval_fraction or "
-                "eval_dataset_path.",
+                f"{name} needs held-out data, and there are too few examples for a split. Set "
+                "eval_fraction or eval_dataset_path.",
                 name,
             )
         self.spec = self._settled()

@@ -30,8 +30,8 @@ def import_everything() -> None:
     gc.disable()
     try:
         import loraworks.run  # noqa: F401
-        from loraworks.models.adapter import import_bitsandbytes
         from loraworks.models.devices import use_expandable_segments
+        from loraworks.models.imports import import_bitsandbytes
 
         use_expandable_segments()
         import_bitsandbytes()

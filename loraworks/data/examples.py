@@ -1,7 +1,7 @@
 """What a task is given to learn from."""
 
 from collections.abc import Iterable, Mapping
-from types import Iterable, MappingProxyType
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -189,8 +189,8 @@ class Encoder:
             )
         elif self._kind == "encoder_decoder" and record.messages is None:
             problem = (
-                "has no prompt and answer, which an encoder-decoder model learns from. Set columns.prompt and "
-                "columns.completion"
+                "has no prompt and answer, which an encoder-decoder model learns from. Set columns.prompt "
+                "and columns.completion"
             )
         else:
             return

@@ -18,7 +18,7 @@ from loraworks.models.devices import choose_device, process_settings
 from loraworks.ranks.place import Place
 from loraworks.spec import Spec
 
-_ANY_TEXT = "The fast path is compared with the plain one on this sentence, before either is used to evaluate a model."
+_ANY_TEXT = "The fast path is compared with the plain one on this sentence, before either is used."
 
 
 def run_evaluation(spec: Spec, folder: Path, uploads: Uploads, reporter: Reporter) -> dict[str, Any]:

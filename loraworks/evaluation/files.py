@@ -42,8 +42,8 @@ def check_record(spec: Spec, evaluation: Evaluation, record: Record) -> None:
     if evaluation.kind != "perplexity" and not spec.head_of(evaluation):
         if not record.messages or record.messages[-1]["role"] != "assistant":
             raise DataError(
-                f"{record.place} does not end in an answer, which the evaluation {evaluation.title} needs. Set its "
-                "columns.prompt and columns.completion."
+                f"{record.place} does not end in an answer, which the evaluation {evaluation.title} needs. "
+                "Set its columns.prompt and columns.completion."
             )
         if evaluation.kind == "multiple_choice":
             choices_of(evaluation, record)
@@ -62,7 +62,8 @@ def choices_of(evaluation: Evaluation, record: Record) -> tuple[list[str], int]:
         choices = [as_text(choice, "").strip() for choice in cell] if isinstance(cell, list) else []
     if not 2 <= len(choices) <= MOST_CHOICES or not all(choices):
         raise DataError(
-            f'{record.place}: "{evaluation.choices_column}" should be a list of 2 to {MOST_CHOICES:,} answers. If '
+            f'{record.place}: "{evaluation.choices_column}" should be a list of 2 to {MOST_CHOICES:,} '
+            "answers. If "
             "they are in another column, set choices_column."
         )
     answer = answer_of(record)

@@ -45,8 +45,8 @@ class FileMeasure:
             )
         if vocabulary.architecture == "encoder" and not head:
             raise SpecError(
-                f"The evaluation {evaluation.title} needs a model that writes, but {spec.base_model} is an encoder. "
-                "Use the kind classification.",
+                f"The evaluation {evaluation.title} needs a model that writes, but {spec.base_model} is an "
+                "encoder. Use the kind classification.",
                 "evaluations",
             )
         self._rows = self._read(spec, vocabulary, uploads)
@@ -54,8 +54,8 @@ class FileMeasure:
         self._labels = sorted({files.answer_of(row.record) for row in self._rows}) if by_labels else []
         if by_labels and not 2 <= len(self._labels) <= files.MOST_CHOICES:
             raise DataError(
-                f"The evaluation {evaluation.title} has {len(self._labels):,} different answers, where classification "
-                f"needs 2 to {files.MOST_CHOICES:,}. Use the kind exact_match.",
+                f"The evaluation {evaluation.title} has {len(self._labels):,} different answers, where "
+                f"classification needs 2 to {files.MOST_CHOICES:,}. Use the kind exact_match.",
                 "evaluations",
             )
 

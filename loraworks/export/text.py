@@ -107,7 +107,7 @@ def _check(subject: Subject, ids: torch.Tensor, folder: Path, checks: dict[str, 
     } | checks
     if failed := [fault for fault, holds in checks.items() if not holds]:
         raise TrainingError(
-            f"The result was not published: loaded back, its {failed[0]}. The checkpoints are kept. If training "
-            "diverged, lower learning_rate."
+            f"The result was not published: loaded back, its {failed[0]}. The checkpoints are kept. If "
+            "training diverged, lower learning_rate."
         )
     return {"passed": True, "tensors": len(trained), "max_logit_difference": difference}

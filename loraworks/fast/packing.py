@@ -62,7 +62,7 @@ class Packed:
 
 
 def _with_shared(examples: Sequence[Example], share: bool) -> Iterator[tuple[int, Example, int]]:
-    """Each with its index. Sorted, no example shares more with any earlier one than with the one just before it."""
+    """With their indices. Sorted, none shares more with any earlier one than with the one just before it."""
     before = np.empty(0)
     for index, example in sorted(enumerate(examples), key=lambda e: e[1].ids.tobytes() if share else b""):
         most = min(len(before), len(example.ids) - 1)

@@ -32,7 +32,7 @@ class Head:
         return {f"{self.name}.weight": self.weight, f"{self.name}.bias": self.bias}
 
     def labelled(self, examples: Sequence[Example]) -> tuple[dict[int, list[int]], list[Any]]:
-        """Which examples have labels, and at which positions, as `scores` takes it; and those labels."""
+        """Which examples have labels and where, as `scores` takes it, and those labels."""
         found = {
             i: own[self.name]
             for i, e in enumerate(examples)

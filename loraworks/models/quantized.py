@@ -19,7 +19,8 @@ def quantization_config(kind: str, device: torch.device, dtype: Any) -> Any:
         return None
     if device.type == "mps" or not import_bitsandbytes():
         raise SpecError(
-            f"quantization={kind} needs bitsandbytes, and a CUDA device or the CPU. Install it, or set device.",
+            f"quantization={kind} needs bitsandbytes, and a CUDA device or the CPU. Install it, or set "
+            "device.",
             "quantization",
         )
     if kind == "8bit":

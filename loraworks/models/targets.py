@@ -96,8 +96,8 @@ def check_modules_to_save(spec: Spec, model: Any) -> None:
         within = (n for n in linear_layers(model) if any(f"{n}.".startswith(f"{each}.") for each in found))
         if spec.quantization != "none" and (layer := next(within, None)):
             raise SpecError(
-                f"modules_to_save has {layer}, which quantization={spec.quantization} rounds, so it cannot be "
-                "trained whole. Leave one out.",
+                f"modules_to_save has {layer}, which quantization={spec.quantization} rounds, so it cannot "
+                "be trained whole. Leave one out.",
                 "modules_to_save",
             )
 

@@ -128,8 +128,8 @@ class _ModuleTask(Task):
             torch.is_tensor(s) and s.ndim == 0 for s in sums.values()
         ):
             raise SpecError(
-                f"losses gave {', '.join(map(str, sums)) or 'nothing'}, but should give one summed tensor, with no "
-                f"dimensions, for each name in weights: {', '.join(self.weights)}.",
+                f"losses gave {', '.join(map(str, sums)) or 'nothing'}, but should give one summed tensor, "
+                f"with no dimensions, for each name in weights: {', '.join(self.weights)}.",
                 "losses",
             )
         return {name: value.float() for name, value in sums.items()}

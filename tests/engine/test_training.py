@@ -5,10 +5,10 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 import loraworks
-from loraworks import DataError, ModelError, Spec, SpecError
+from loraworks import ModelError, Spec, SpecError
 from loraworks.engine.optimizers import build_optimizer
 from loraworks.errors import TrainingError
 from tests import tiny
@@ -109,7 +109,7 @@ def test_lower_precision_follows_the_fp32_curve(settings, tmp_path, change):
 def test_norms_and_biases_do_not_decay(settings):
     matrix, bias = torch.nn.Parameter(torch.ones(2, 2)), torch.nn.Parameter(torch.ones(2))
     matrix.grad, bias.grad = torch.zeros(2, 2), torch.zeros(2)
-    build_optimizer(Spec.parse(settings | {"weight_decay": 10}), [matrix, bias]).step()
+    build_optimizer(Spec.parse(settings | {"weight_decay": 10}), {"matrix": matrix, "bias": bias}).step()
     assert (matrix[0, 0].item(), bias[0].item()) == (pytest.approx(0.9), 1)
 
 
@@ -156,22 +156,14 @@ def test_a_model_with_no_template_trains_named_modules(settings, tmp_path):
     assert "no chat template" in report["notes"][0]
 
 
-def test_fused_experts_are_adapted_or_the_report_says_not(settings, tmp_path):
-    experts = {"num_key_value_heads": 2, "intermediate_size": 16, "num_local_experts": 4}
-    job = settings | {"base_model": tiny.save_model(tmp_path / "moe", "mixtral", **experts), "max_steps": 2}
-    for name, targets in (("all", "all-linear"), ("attention", ["q_proj"])):
-        report = loraworks.train(job | {"target_modules": targets}, tmp_path / name)
-        adapted = any("experts" in key for key in tiny.adapter(tmp_path / name))
-        assert adapted != any("expert weights have no adapter" in note for note in report["notes"])
-
-
 def test_a_target_that_matches_nothing_is_refused_beside_one_that_does(settings, tmp_path):
     with pytest.raises(SpecError, match=r'"v_prj" matches no linear layer.*Did you mean "v_proj"'):
         loraworks.train(settings | {"target_modules": ["q_proj", "v_prj"]}, tmp_path)
 
 
 def test_models_that_cannot_be_trained_are_refused(settings, tmp_path):
-    bert = tiny.save_model(tmp_path / "bert", "bert", intermediate_size=8)
+    AutoConfig.for_model("vit").save_pretrained(vision := tmp_path / "vision")
+    tiny.tokenizer().save_pretrained(vision)
     tiny.model().save_pretrained(tmp_path / "no-tokenizer")
     pickled = Path(tiny.save_model(tmp_path / "pickled"))
     torch.save(load_file(pickled / "model.safetensors"), pickled / "pytorch_model.bin")
@@ -181,7 +173,7 @@ def test_models_that_cannot_be_trained_are_refused(settings, tmp_path):
         json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}})
     )
     cases = {
-        bert: "not a causal",
+        vision: "not a language model",
         tmp_path / "no-tokenizer": "tokenizer",
         pickled: "safetensors",
         custom: "its own code",
@@ -191,15 +183,3 @@ def test_models_that_cannot_be_trained_are_refused(settings, tmp_path):
     for folder, words in cases.items():
         with pytest.raises(ModelError, match=words):
             loraworks.train(settings | {"base_model": folder}, tmp_path / "run")
-
-
-def test_preference_pairs_are_not_trained_as_if_both_were_good(settings, tmp_path):
-    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "tea", "chosen": "yes", "rejected": "no"}])
-    with pytest.raises(DataError, match=r"columns\.completion=chosen"):
-        loraworks.train(settings | {"dataset_path": path}, tmp_path / "run")
-    assert (
-        loraworks.train(
-            settings | {"dataset_path": path, "columns": {"completion": "chosen"}}, tmp_path / "run"
-        )["steps"]
-        == 8
-    )

@@ -60,7 +60,7 @@ def with_gradients(model, total):
 def stock(model, batch):
     """Each example alone, through transformers' own loss."""
     total = 0
-    for _, ids, labels in batch:
+    for _, ids, labels, _ in batch:
         ids, labels = (torch.tensor(array, device=model.device)[None] for array in (ids, labels))
         total = total + model(input_ids=ids, labels=labels).loss * (labels[0, 1:] != -100).sum()
     return with_gradients(model, total)
@@ -68,7 +68,7 @@ def stock(model, batch):
 
 def fast(model, batch):
     join_weights(model)
-    path = FastPath(model, CurrentPass(0))
+    path = FastPath(model, CurrentPass(0), torch.float32)
     path.activate()
     return with_gradients(model, path.summed_loss(batch, step=1))
 
@@ -106,7 +106,7 @@ def test_the_check_lets_these_models_take_the_fast_path(kind, dtype):
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
     before = copy.deepcopy(model.state_dict())
-    path, choice = choose_path(PlainPath(model, current, dtype), current, examples(), dtype)
+    path, choice = choose_path(PlainPath(model, current, dtype), examples())
     assert isinstance(path, FastPath), choice.reason
     assert tiny.same_tensors(model.state_dict(), before)
 
@@ -126,7 +126,7 @@ def test_shared_prefixes_leave_gradients_exact(seed):
     model = adapted(["llama", "gemma2", "gpt2"][seed % 3])
     reference = stock(copy.deepcopy(model), batch)
     assert worst_gap(fast(model, batch), reference) < 1e-4
-    assert FastPath(model, CurrentPass(0)).cost(batch) < sum(len(e.ids) for e in batch)
+    assert FastPath(model, CurrentPass(0), torch.float32).cost(batch) < sum(len(e.ids) for e in batch)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_no_work_is_done_twice_or_for_nothing():
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
 def test_a_pass_never_waits_for_a_value_from_the_device(kind):
-    path = FastPath((model := adapted(kind)).to("meta"), CurrentPass(0))
+    path = FastPath((model := adapted(kind)).to("meta"), CurrentPass(0), torch.float32)
     join_weights(model)
     path.activate()
     path.summed_loss(examples(), step=1).backward()  # these tensors have no values to read
@@ -207,7 +207,7 @@ def test_variable_length_attention_is_given_the_right_bounds(monkeypatch, kind, 
         monkeypatch.setattr(attention.varlen, "varlen_attn", flash_attention_as_documented)
     else:
         model.to(device, torch.bfloat16)
-    monkeypatch.setattr(attention, "has_one_kernel", lambda model: True)
+    monkeypatch.setattr(attention, "has_one_kernel", lambda *given: True)
     assert worst_gap(fast(model, batch), reference) < (1e-4 if device == "cpu" else 0.1)
 
 
@@ -243,7 +243,7 @@ def test_trained_token_rows_get_stock_gradients(tied):
 def test_dropout_masks_are_the_same_on_both_paths_and_when_recomputed():
     model, current = adapted("llama", {"lora_dropout": 0.3}), CurrentPass(7)
     seed_dropout(model, 0.3, current)
-    plain, packed = PlainPath(model, current, torch.float32), FastPath(model, current)
+    plain, packed = PlainPath(model, current, torch.float32), FastPath(model, current, torch.float32)
     reference = with_gradients(model, plain.summed_loss(examples(), step=1))
     packed.activate()
     set_checkpointing(model.get_base_model(), 2)
@@ -255,7 +255,7 @@ def test_a_model_whose_logits_differ_falls_back():
     model, current = adapted("llama"), CurrentPass(0)
     model.get_output_embeddings().register_forward_hook(lambda module, inputs, logits: logits * 1.02)
     reference = stock(model, examples())
-    path, choice = choose_path(PlainPath(model, current, torch.float32), current, examples(), torch.float32)
+    path, choice = choose_path(PlainPath(model, current, torch.float32), examples())
     assert not choice.used
     assert "differs from the plain one" in choice.reason
     assert worst_gap(with_gradients(model, path.summed_loss(examples(), step=1)), reference) < 1e-4

@@ -89,7 +89,8 @@ class TextRecipe(Recipe):
             ]
             load_heads(kept, Path(spec.initial_adapter))
             notes += [
-                f"The initial adapter has no head {head.name} of this kind with these labels, so it starts anew."
+                f"The initial adapter has no head {head.name} of this kind with these labels, so it starts "
+                "anew."
                 for head in heads
                 if head not in kept
             ]
