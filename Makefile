@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test chaos lint docs gpu
+.PHONY: install demo test chaos recipes lint docs gpu
 
 install: .venv/installed
 
@@ -10,10 +10,13 @@ demo: .venv/installed
 	$(BIN)/loraworks demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not chaos"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not chaos and not recipes"
 
 chaos: .venv/installed-dev
 	$(BIN)/pytest -m chaos tests/worker/test_chaos.py
+
+recipes: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 -m recipes tests/worker/test_recipes.py
 
 # For a bare GPU image, with no network: it uses the Python that is there, and installs nothing.
 gpu:

@@ -87,7 +87,7 @@ def plan(spec: Spec | Mapping[str, Any], *, device_memory: int | str | None = No
     return run_planning(Spec.parse(spec), {}, None if device_memory is None else device_size(device_memory))
 
 
-def _recipe(uploads: Uploads, spec: Spec) -> Recipe:
+def recipe_of(uploads: Uploads, spec: Spec) -> Recipe:
     return TextRecipe(spec, uploads)
 
 
@@ -104,7 +104,7 @@ def run_planning(spec: Spec, uploads: Uploads, device_memory: int | None) -> dic
 
     ranks = join(spec)
     with ranks.together():
-        setup = Setup(spec, partial(_recipe, uploads), Reporting(lambda progress: None), ranks)
+        setup = Setup(spec, partial(recipe_of, uploads), Reporting(lambda progress: None), ranks)
         try:
             return setup.with_fallback(measure) | {"notes": setup.notes}
         except Shortfall as error:
@@ -136,7 +136,7 @@ def run_training(
 
     def run() -> dict[str, Any]:
         started = time.monotonic()
-        setup = Setup(spec, recipe_for or partial(_recipe, uploads or {}), reporting, ranks)
+        setup = Setup(spec, recipe_for or partial(recipe_of, uploads or {}), reporting, ranks)
         return setup.with_fallback(
             lambda: _run(setup, output, reporting, started, memory_kills, may_start_over, run_id)
         )

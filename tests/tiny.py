@@ -6,7 +6,13 @@ import random
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedTokenizerFast,
+)
 
 from tests.templates import CHATML
 
@@ -47,6 +53,16 @@ ARCHITECTURES = {
     "cohere": _ROTARY | {"logit_scale": 0.5},
     "granite": _ROTARY | {"logits_scaling": 3.0, "attention_multiplier": 0.3},
 }
+_EXPERTS = _ROTARY | {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+OTHERS = {
+    "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "qwen2_moe": _EXPERTS
+    | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 24},
+    "olmoe": _EXPERTS | {"num_experts": 4},
+    "bert": {"intermediate_size": 48},
+    "t5": {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 0},
+}
+_CLASSES = {"bert": AutoModel, "t5": AutoModelForSeq2SeqLM}
 
 
 def sentence(rng, least=2, most=12):
@@ -87,17 +103,26 @@ def config(kind="llama", **changes):
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    return AutoConfig.for_model(kind, **(sizes | rest | ARCHITECTURES.get(kind, {}) | changes))
+    return AutoConfig.for_model(kind, **(sizes | rest | (ARCHITECTURES | OTHERS).get(kind, {}) | changes))
 
 
 def model(kind="llama", **changes):
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config(kind, **changes), attn_implementation="eager")
+    return _CLASSES.get(kind, AutoModelForCausalLM).from_config(
+        config(kind, **changes), attn_implementation="eager"
+    )
 
 
 def save_model(folder, kind="llama", template=CHATML, **changes):
     model(kind, **changes).save_pretrained(folder)
-    tokenizer(template).save_pretrained(folder)
+    made = tokenizer(template)
+    if kind in _CLASSES:
+        frame = "<s> $A </s>" if kind == "bert" else "$A </s>"
+        made = tokenizer(None, "</s>")
+        made.backend_tokenizer.post_processor = processors.TemplateProcessing(
+            frame, special_tokens=[("<s>", 1), ("</s>", 2)]
+        )
+    made.save_pretrained(folder)
     return str(folder)
 
 

@@ -131,7 +131,11 @@ class Encoder:
             pairs = zip(rendered, encodings, strict=True)
             found = [Sequence(record, e.ids, _token_spans(e, r.spans), side=r.side) for r, e in pairs]
             found[-1:] = [with_targets(last, self._spec.heads, None) for last in found[-1:]]
-        return found if self._learns_tokens else [sequence._replace(spans=[]) for sequence in found]
+        return (
+            found
+            if self._learns_tokens or record.chosen
+            else [sequence._replace(spans=[]) for sequence in found]
+        )
 
     def _tokenized(self, reader: RecordReader) -> Iterator[tuple[Record, list[Rendered], list[Any]]]:
         """The tokenizer works on one batch, outside the GIL, while the next is read and rendered."""

@@ -2,11 +2,12 @@
 
 import json
 import warnings
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
@@ -76,7 +77,7 @@ def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:
     return one.keys() == other.keys() and all(one[name].equal(other[name].cpu()) for name in one)
 
 
-def _loaded_back(subject: Subject, folder: Path) -> Any:
+def _loaded_back(subject: Subject, folder: Path, trained: Container[str]) -> Any:
     """Stock PEFT loads an adapter onto the same base, so no second copy of that is needed."""
     model = subject.model
     if subject.spec.method == "full":
@@ -84,7 +85,15 @@ def _loaded_back(subject: Subject, folder: Path) -> Any:
     for parameter, own in subject.biases:
         parameter.data = own.to(parameter.dtype)
     with warnings.catch_warnings(action="ignore"):
-        return PeftModel.from_pretrained(model.unload(), str(folder)).eval()
+        loaded = PeftModel.from_pretrained(model.unload(), str(folder)).eval()
+        # PEFT rounds what is trained whole to the base's type, which would blur the comparison.
+        if rounded := [
+            p for name, p in loaded.named_parameters() if name in trained and p.dtype != torch.float32
+        ]:
+            for parameter in rounded:
+                parameter.data = parameter.data.float()
+            set_peft_model_state_dict(loaded, load_file(folder / outputs.ADAPTER_WEIGHTS))
+    return loaded
 
 
 @torch.no_grad()
@@ -92,7 +101,7 @@ def _check(subject: Subject, ids: torch.Tensor, folder: Path, checks: dict[str, 
     with subject.plain.autocast():
         expected = response(subject.model, ids)
     trained = {name: p.detach() for name, p in subject.model.named_parameters() if p.requires_grad}
-    reloaded = dict((loaded := _loaded_back(subject, folder)).named_parameters())
+    reloaded = dict((loaded := _loaded_back(subject, folder, trained)).named_parameters())
     with subject.plain.autocast():
         difference = float((response(loaded, ids) - expected).abs().max())
     heads = {name: tensor for head in subject.heads for name, tensor in head.tensors().items()}

@@ -133,9 +133,9 @@ class _Rule:
         if self.softcap:
             slope = 1 - scores.tanh_().square()
             scores *= self.softcap
-        scores[:, :, keys - count :] += _future(-(-count // _QUERY_BLOCK), group, q.dtype, q.device)[
-            :rows, :count
-        ]
+        scores[:, :, keys - count :] += _future(
+            -(-count // _QUERY_BLOCK) * _QUERY_BLOCK, group, q.dtype, q.device
+        )[:rows, :count]
         if self.window and keys > self.window:
             positions = torch.arange(keys, device=q.device)
             distance = positions[keys - count :].repeat_interleave(group)[:, None] - positions
@@ -144,8 +144,8 @@ class _Rule:
 
 
 @lru_cache(8)
-def _future(blocks: int, group: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    square = torch.full((blocks * _QUERY_BLOCK,) * 2, -torch.inf, dtype=dtype, device=device)
+def _future(size: int, group: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    square = torch.full((size, size), -torch.inf, dtype=dtype, device=device)
     return square.triu(1).repeat_interleave(group, dim=0)
 
 

@@ -44,7 +44,7 @@ class Head:
         return at, [label for pairs in found.values() for _, label in pairs]
 
     def scores(self, done: Pass, examples: Sequence[Example], at: dict[int, list[int]]) -> torch.Tensor:
-        """[labels, width], for the examples that `at` has. At the level of tokens, for the positions in it."""
+        """[labels, width], for the examples that `at` has. At the level of tokens, for its positions."""
         picked = []
         for index, positions in at.items():
             rows = done.rows[index]

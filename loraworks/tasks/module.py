@@ -134,6 +134,9 @@ class _ModuleTask(Task):
             )
         return {name: value.float() for name, value in sums.items()}
 
+    def rehearsed(self, examples: Sequence[int]) -> torch.Tensor:
+        return super().rehearsed([*examples] * (2 if len(examples) == 1 else 1))  # batch norm refuses one
+
     def choose_path(self, meter: Meter, ranks: Ranks) -> Choice:
         return Choice(False, "A module of your own runs its own code.")
 

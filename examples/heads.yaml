@@ -1,0 +1,10 @@
+# The next token, an emotion, a frustration score and a thought vector at once, easy rows first.
+# desk.jsonl is model-written and model-labelled. A row may lack a label.
+base_model: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset_path: desk.jsonl
+heads:
+  - {name: emotion, kind: classification, column: emotion, weight: 0.5}
+  - {name: frustration, kind: regression, column: frustration, weight: 0.3}
+  - {name: thought, kind: vector, column: thought, weight: 0.2}
+heads_learning_rate: 1e-3
+curriculum: {difficulty_column: difficulty}

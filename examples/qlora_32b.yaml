@@ -1,0 +1,7 @@
+# Size it with no GPU and no weights: loraworks plan examples/qlora_32b.yaml --device-memory 24GiB
+base_model: Qwen/Qwen2.5-32B-Instruct
+dataset_path: ferry.jsonl
+quantization: 4bit
+max_seq_length: 2048
+use_8bit_optimizer: true
+learning_rate: 1e-4

@@ -1,0 +1,6 @@
+# An encoder-decoder reads the prompt and writes the answer.
+base_model: google/flan-t5-small
+dataset_path: ferry.jsonl
+learning_rate: 1e-3
+dropout: 0.05
+sample_prompts: [What is the price of a ticket?]
