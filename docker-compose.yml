@@ -15,6 +15,7 @@ x-service: &service
     LORAWORKS_POLL_SECONDS:
     LORAWORKS_SPARE_TRAINER:
     LORAWORKS_LOG_FORMAT:
+    LORAWORKS_REMOTE_CODE_MODELS:
     AWS_ACCESS_KEY_ID:
     AWS_SECRET_ACCESS_KEY:
     AWS_SESSION_TOKEN:
@@ -84,6 +85,16 @@ services:
     environment:
       <<: *environment
       LORAWORKS_DEVICE_MEMORY:
+      LORAWORKS_HARNESS_TASKS:
+      MLFLOW_TRACKING_URI:
+      MLFLOW_TRACKING_USERNAME:
+      MLFLOW_TRACKING_PASSWORD:
+      MLFLOW_TRACKING_TOKEN:
+      MLFLOW_EXPERIMENT_NAME:
+      WANDB_API_KEY:
+      WANDB_BASE_URL:
+      WANDB_ENTITY:
+      WANDB_PROJECT:
     stop_grace_period: 35s
     shm_size: 1gb
     healthcheck:

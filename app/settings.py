@@ -45,6 +45,10 @@ class Settings(BaseSettings):
     """The most that a job may use of one of this worker's devices: bytes, or a size. Default: all."""
     spare_trainer: bool = True
     """An idle worker keeps a trainer process ready, which takes about 400 MiB and saves seconds."""
+    remote_code_models: str | None = None
+    """Models whose own code may run: hub ids or absolute folders, separated by commas."""
+    harness_tasks: str | None = None
+    """The absolute path of a folder of more lm-evaluation-harness task files."""
     webhook_urls: Annotated[list[str], NoDecode] = Field([], repr=False)
     """Addresses, separated by spaces, that the API posts each change of status to."""
     webhook_secret: str | None = Field(None, repr=False, min_length=16)
@@ -64,6 +68,13 @@ class Settings(BaseSettings):
     @classmethod
     def _absolute(cls, home: Path) -> Path:
         return home.expanduser().absolute()
+
+    @field_validator("harness_tasks")
+    @classmethod
+    def _not_relative(cls, folder: str | None) -> str | None:
+        if folder and not Path(folder).is_absolute():
+            raise ValueError("it should be an absolute path, since trainers work in a folder of their own")
+        return folder
 
     @field_validator("max_upload_bytes", "device_memory", mode="before")
     @classmethod

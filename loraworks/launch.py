@@ -13,6 +13,9 @@ from typing import IO, Any, Self
 from loraworks.process_tree import kill_tree
 from loraworks.ranks.place import TORCHRUN_MARK
 
+# The operator's settings that the library reads for itself.
+_PASSED_ON = ("LORAWORKS_REMOTE_CODE_MODELS", "LORAWORKS_HARNESS_TASKS")
+
 
 class Trainer:
     """A fresh process for each job, so that memory is really freed and CUDA is never forked."""
@@ -26,6 +29,7 @@ class Trainer:
     ) -> None:
         # The addresses and passwords of the service's own servers are none of a trainer's business.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("LORAWORKS_", "AWS_", "PG"))}
+        inherited |= {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         inherited.pop(TORCHRUN_MARK, None)
         own = {"LORAWORKS_HOME": str(home), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         # A model's name that is no folder must stay a hub id, so the working folder is an empty one.
