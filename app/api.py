@@ -6,6 +6,7 @@ from fastapi import FastAPI
 
 from app.datasets.routes import router as datasets
 from app.guards import Guards
+from app.jobs.routes import router as jobs
 from app.keys.routes import router as keys
 from app.operations.routes import router as operations
 from app.plans.routes import router as plans
@@ -38,7 +39,7 @@ def create_app(store: Store) -> FastAPI:
     app.state.store = store
     app.add_middleware(Guards, store=store)
     add_error_handlers(app)
-    for router in (projects, results, datasets, plans, keys):
+    for router in (projects, results, jobs, datasets, plans, keys):
         app.include_router(router, prefix="/api/v1", responses=ERROR_RESPONSES)
     app.include_router(operations)
     return app

@@ -8,6 +8,7 @@ from fastapi import Depends, Request, Security
 from fastapi.security import HTTPBearer
 from sqlalchemy import ColumnElement, make_url, true
 
+from app.store.inputs import UNREAD
 from app.store.upkeep import Store
 from loraworks.errors import ForbiddenError
 from loraworks.paths import confine
@@ -34,7 +35,7 @@ class Caller:
 class Context(Store):
     caller: Caller
 
-    def confined(self, spec: Spec) -> Spec:
+    def confined(self, spec: Spec, kind: str = "train") -> Spec:
         """A data root may hold the service's own files, which have every key's data in them."""
         settings = self.settings
         own = [settings.home / name for name in ("cache", "work", "loraworks.db")]
@@ -43,7 +44,9 @@ class Context(Store):
         if settings.database_url and self.database.is_sqlite:
             own.append(Path(make_url(settings.database_url).database or ""))
         own += [path.with_name(f"{path.name}-wal") for path in own]
-        return confine(spec, settings.data_roots, [] if self.caller.admin else own)
+        return confine(
+            spec, settings.data_roots, [] if self.caller.admin else own, unread=UNREAD.get(kind, ())
+        )
 
 
 class _Bearer(HTTPBearer):

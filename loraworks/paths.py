@@ -40,11 +40,16 @@ def map_paths(settings: dict[str, Any], change: Callable[[str, str], str]) -> di
 
 
 def confine(
-    spec: Spec, roots: Sequence[Path], private: Sequence[Path] = (), copied: Container[str] = ()
+    spec: Spec,
+    roots: Sequence[Path],
+    private: Sequence[Path] = (),
+    copied: Container[str] = (),
+    unread: tuple[str, ...] = (),
 ) -> Spec:
     """The spec with its paths made absolute, or an error if one leads outside `roots`.
 
-    What is, or holds, one of `private` counts as outside. Datasets in `copied` are left as they are.
+    What is, or holds, one of `private` counts as outside. Datasets in `copied` are left as they are,
+    and so are the settings whose names start with one of `unread`.
     """
     roots, private = [root.resolve() for root in roots], [path.resolve() for path in private]
 
@@ -55,7 +60,7 @@ def confine(
         )
 
     def resolve(value: str, param: str) -> str:
-        if value in copied and param not in ("base_model", "initial_adapter"):
+        if param.startswith(unread) or (value in copied and param not in ("base_model", "initial_adapter")):
             return value
         # The working folder comes last, so that a file there cannot pass as a name on the hub.
         path = next((folder / value for folder in (*roots, Path.cwd()) if exists(folder / value)), None)

@@ -2,11 +2,11 @@
 
 import gc
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from loraworks.engine.reporting import Reporter
+from loraworks.engine.reporting import Reporter, Reporting
 from loraworks.ranks.place import ranks_to_start
 from loraworks.ranks.supervisor import on_ranks
 from loraworks.spec import Spec
@@ -16,7 +16,7 @@ Request = dict[str, Any]
 
 def perform(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
     """Raises `Stopped` if the reporter asks for a pause or a cancel."""
-    if request["kind"] != "data_report" and not request.get("device_memory") and ranks_to_start(spec):
+    if request["kind"] in ("train", "plan") and not request.get("device_memory") and ranks_to_start(spec):
         return on_ranks(spec, request, reporter)
     return _KINDS[request["kind"]](spec, request, reporter)
 
@@ -44,7 +44,7 @@ def _train(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
     import_everything()
     from loraworks.run import run_training
 
-    options = {n: request[n] for n in ("uploads", "memory_kills", "may_start_over") if n in request}
+    options = {n: request[n] for n in ("uploads", "memory_kills", "may_start_over", "run_id") if n in request}
     resume = request.get("resume", True)
     return run_training(spec, Path(request["output"]), reporter, resume=resume, **options)
 
@@ -54,6 +54,21 @@ def _plan(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
     from loraworks.run import run_planning
 
     return run_planning(spec, request.get("uploads", {}), request.get("device_memory"))
+
+
+def _evaluate(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
+    import_everything()
+    from loraworks.evaluation.again import run_evaluation
+
+    return run_evaluation(spec, Path(request["trained"]), request.get("uploads", {}), reporter)
+
+
+def _merge(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
+    import_everything()
+    from loraworks.export.merge import merge
+
+    between = partial(Reporting(reporter).update, phase="merging")
+    return merge(request["trained"], request["output"], dtype=request["dtype"], between=between)
 
 
 def _data_report(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
@@ -67,5 +82,7 @@ def _data_report(spec: Spec, request: Request, reporter: Reporter) -> dict[str, 
 _KINDS: dict[str, Callable[[Spec, Request, Reporter], dict[str, Any]]] = {
     "train": _train,
     "plan": _plan,
+    "evaluate": _evaluate,
+    "merge": _merge,
     "data_report": _data_report,
 }

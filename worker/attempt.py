@@ -11,7 +11,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
-from app.store import jobs, places
+from app.store import inputs, jobs, places
 from app.store.scratch import scratch_folder
 from app.store.tables import Job
 from app.store.upkeep import Store
@@ -61,7 +61,7 @@ class Attempt:
         log.info("The attempt starts.", extra=about)
         with ExitStack() as stack:
             try:
-                outcome = self._train(stack.enter_context(scratch_folder(self._store.settings.home)))
+                outcome = self._work(stack.enter_context(scratch_folder(self._store.settings.home)))
                 ending = self._ending(outcome, self._stored(outcome))
                 log.info("The attempt has ended: %s.", outcome.kind, extra=about)
             except StorageError as error:
@@ -93,20 +93,21 @@ class Attempt:
             news |= {"folder": self._name, "stored_bytes": self._mirror.stored_bytes}
         return news
 
-    def _train(self, scratch: Path) -> Outcome:
+    def _work(self, scratch: Path) -> Outcome:
         settings, job, folder = self._store.settings, self._job, scratch / "output"
         # Links may have changed since the request was checked.
-        spec = confine(Spec.parse(job.spec), settings.data_roots, copied=job.copies)
+        unread = inputs.UNREAD.get(job.kind, ())
+        spec = confine(Spec.parse(job.spec), settings.data_roots, copied=job.copies, unread=unread)
         if (kind := self._devices[0].kind) != NO_DEVICE:  # so that it never holds one device and uses another
             spec = spec.model_copy(update={"device": kind})
         if (uploads := self._patiently(partial(self._fetch, spec, scratch, folder))) is None:
             return Outcome("stopped")
         request: dict[str, Any] = {"kind": job.kind, "spec": spec.model_dump(mode="json"), "uploads": uploads}
-        request |= {
-            "output": str(folder),
-            "memory_kills": job.memory_kills,
-            "device_memory": job.device_memory,
-        }
+        request |= {"output": str(folder / places.MERGED if job.kind == "merge" else folder)}
+        request |= {"memory_kills": job.memory_kills, "run_id": f"{job.project_id}-{job.id}"}
+        request |= job.options or {}
+        if job.name:
+            request["trained"] = uploads[job.project_id][0]
         # A job that is started again may have other data. One that is under way must not lose its steps.
         request["may_start_over"] = job.progress.get("begun_by") != job.id
         environment = environment_for(self._devices, settings.device_memory)
@@ -122,8 +123,10 @@ class Attempt:
         storage, job = self._store.storage, self._job
         self._store.check_storage()
         with self._store.database.read() as session:
-            uploads = places.uploads_of(session, spec)
-        found = places.fetch_uploads(storage, uploads, scratch)
+            uploads, source = inputs.uploads_of(session, spec, job.kind), inputs.source_of(session, job, spec)
+        found = inputs.fetch_uploads(storage, uploads, scratch)
+        if source:
+            found[source.id] = str(inputs.fetch_export(storage, source, scratch)), source.id
         for given, place in job.copies.items():
             for name in (names := storage.sizes(place)):
                 storage.get(f"{place}/{name}", scratch / place / name)
@@ -182,7 +185,7 @@ class Attempt:
     def _ending(self, outcome: Outcome, stored: bool) -> Ending:
         attempt = self._lease.attempt
         if outcome.kind == "result" and stored:
-            result = outcome.event["result"] if self._job.kind == "plan" else None
+            result = None if self._job.kind == "train" else outcome.event["result"]
             return partial(jobs.complete, attempt=attempt, result=result)
         if outcome.kind == "crash":
             return self._crash(outcome.cause, outcome.for_memory)

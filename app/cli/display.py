@@ -122,7 +122,15 @@ def show_plan(plan: Mapping[str, Any]) -> None:
         out.print("", table)
 
 
-def show_report(report: Mapping[str, Any], where: object) -> None:
+def _score(score: Mapping[str, Any] | None) -> str:
+    if not score or score["value"] is None:
+        return "none"
+    known = None not in (score["low"], score["high"])
+    return f"{score['value']:.4g}" + (f" ({score['low']:.4g} to {score['high']:.4g})" if known else "")
+
+
+def show_comparison(report: Mapping[str, Any]) -> None:
+    """The base beside the result."""
     if report["samples"]:
         table = Table("Prompt", "Before", "After", show_lines=True)
         for sample in report["samples"]:
@@ -130,10 +138,32 @@ def show_report(report: Mapping[str, Any], where: object) -> None:
                 plain(sample["prompt"], "bold"), plain(sample["before"]), plain(sample["after"], "green")
             )
         out.print(table)
+    if report["evaluations"]:
+        table = Table("Evaluation", "Measure", "Examples", "Base", "Result")
+        for each in report["evaluations"]:
+            about = (plain(each[key]) for key in ("name", "measure", "examples"))
+            table.add_row(*about, _score(each["base"]), _score(each["result"]))
+        out.print(table)
+
+
+def show_merge(result: Mapping[str, Any], where: object) -> None:
+    difference = result["check"]["relative_difference"]
+    show_facts(
+        {
+            "Weights": f"{format_size(result['size_bytes'])} of {result['dtype']}, in {result['shards']} shard(s)",
+            "Check": f"plain transformers gives the adapter's outputs, to {difference:.1e} of their size",
+        }
+    )
+    out.print(plain(f"The merged model is in {where}"), soft_wrap=True)
+
+
+def show_report(report: Mapping[str, Any], where: object) -> None:
+    show_comparison(report)
     facts = _plan_facts(report["plan"] | {"peak_memory_bytes": report["peak_memory_bytes"]})
     facts["Time"] = f"{report['run_seconds']:.0f} s, at {report['tokens_per_second']:,.0f} tokens a second"
     for label, key in (("Held-out loss", "eval_loss"), ("Perplexity", "perplexity")):
         if None not in (before := report[f"{key}_before"], after := report[f"{key}_after"]):
             facts[label] = f"{before:.5g} before, {after:.5g} after"
     show_facts(facts)
-    out.print(plain(f"The adapter is in {where}"), soft_wrap=True)
+    what = "model" if report["spec"]["method"] == "full" else "adapter"
+    out.print(plain(f"The {what} is in {where}"), soft_wrap=True)

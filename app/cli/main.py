@@ -13,6 +13,7 @@ import typer
 from app.cli import keys
 from loraworks.config_file import read_config, with_overrides
 from loraworks.errors import InputError, LoraworksError
+from loraworks.export.merge_options import MergeDtype
 from loraworks.spec import Spec, device_size
 
 cli = typer.Typer(
@@ -101,6 +102,35 @@ def plan(
     from app.cli.training import plan_here
 
     plan_here(spec, None if device_memory is None else device_size(device_memory), as_json)
+
+
+@cli.command()
+def evaluate(
+    config: Config,
+    output: Annotated[Path, typer.Option(help="The folder that `train` wrote. Nothing in it is changed.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a config's evaluations and sample prompts on the base and on a finished run."""
+    spec = _spec(config, overrides)
+    from app.cli.training import evaluate_here
+
+    evaluate_here(spec, output, as_json)
+
+
+@cli.command()
+def merge(
+    run: Annotated[Path, typer.Argument(help="A run's folder, or its adapter/.", show_default=False)],
+    output: Annotated[Path, typer.Option(help="A new folder for the merged model.")],
+    dtype: Annotated[
+        MergeDtype, typer.Option(help="The type that weights are stored in. auto is the base model's.")
+    ] = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Merge an adapter into its base, for use with no PEFT."""
+    from app.cli.training import merge_here
+
+    merge_here(run, output, dtype, as_json)
 
 
 @cli.command()

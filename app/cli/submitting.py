@@ -4,7 +4,7 @@ import os
 import secrets
 import sys
 import time
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from loraworks.errors import (
     ConflictError,
     InputError,
     LoraworksError,
+    UnavailableError,
     error_from_code,
     first_line,
     writing_to,
@@ -35,15 +36,16 @@ class Api:
         headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
         self._client = httpx.Client(timeout=600, trust_env=False, headers=headers)
 
-    def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
+    def _send(self, method: str, path: str, stream: bool = False, **options: Any) -> httpx.Response:
         """Every request here is safe to repeat, so a restart of the API or its database is waited out."""
         deadline, headers = time.monotonic() + _PATIENCE_SECONDS, {"Idempotency-Key": secrets.token_hex(16)}
         while True:
             try:
-                response = self._client.request(
-                    method, f"{self._url}/api/v1{path}", headers=headers, **options
-                )
-                self._answered = True
+                url = f"{self._url}/api/v1{path}"
+                request = self._client.build_request(method, url, headers=headers, **options)
+                response, self._answered = self._client.send(request, stream=stream), True
+                if not response.is_success:
+                    response.read()
                 if response.status_code != 503 or time.monotonic() > deadline:
                     return response
             except (httpx.TransportError, httpx.InvalidURL) as error:
@@ -72,7 +74,7 @@ class Api:
         places = [
             (settings, "dataset_"),
             (settings, "eval_dataset_"),
-            *((entry, "") for entry in settings.get("datasets") or ()),
+            *((entry, "") for group in ("datasets", "evaluations") for entry in settings.get(group) or ()),
         ]
         for group, prefix in places:
             if (path := group.get(f"{prefix}path")) and Path(path).is_file():
@@ -101,10 +103,17 @@ class Api:
         for artifact in self.request("GET", f"/projects/{project_id}/artifacts").json()["data"]:
             target = folder / artifact["path"]
             if target.resolve().is_relative_to(folder.resolve()):
-                content = self.request("GET", f"/projects/{project_id}/artifacts/{artifact['path']}").content
-                with writing_to(folder):
+                path = f"/projects/{project_id}/artifacts/{artifact['path']}"
+                # In pieces, since a whole model's shard may not fit in memory.
+                with closing(self.request("GET", path, stream=True)) as response, writing_to(folder):
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    target.write_bytes(content)
+                    with outputs.published(target) as partial, partial.open("wb") as file:
+                        try:
+                            file.writelines(response.iter_bytes())
+                        except httpx.TransportError as error:
+                            raise UnavailableError(
+                                f"The download of {path} broke off ({first_line(error)}). Fetch it again."
+                            ) from None
 
 
 def _absolute(value: str, param: str) -> str:

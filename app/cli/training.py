@@ -1,4 +1,4 @@
-"""`loraworks train` and `loraworks plan`, which need no service. Under torchrun, only rank 0 speaks."""
+"""`loraworks train`, `plan`, `evaluate` and `merge`, which need no service. Under torchrun, only rank 0 speaks."""
 
 import logging
 import signal
@@ -10,9 +10,10 @@ import typer
 from app.cli import display
 from loraworks import outputs
 from loraworks.engine.reporting import Progress, Stopped, Verdict
+from loraworks.export.merge_options import MergeDtype
 from loraworks.ranks.place import place_under_torchrun
 from loraworks.spec import Spec
-from loraworks.work import perform
+from loraworks.work import import_everything, perform
 
 
 def _speak_if_first() -> bool:
@@ -49,7 +50,7 @@ def train_here(spec: Spec, output: Path, resume: bool) -> None:
             # With none received, the signal went to another rank.
             raise typer.Exit(128 + (received[0] if received else signal.SIGTERM)) from None
     if first:
-        display.show_report(report, output / outputs.ADAPTER)
+        display.show_report(report, output / (outputs.MODEL if spec.method == "full" else outputs.ADAPTER))
 
 
 def plan_here(spec: Spec, device_memory: int | None, as_json: bool) -> None:
@@ -61,3 +62,25 @@ def plan_here(spec: Spec, device_memory: int | None, as_json: bool) -> None:
         print(outputs.to_json(result, indent=2))
     else:
         display.show_plan(result)
+
+
+def evaluate_here(spec: Spec, run: Path, as_json: bool) -> None:
+    display.show_log()
+    spec = spec.model_copy(update={"num_devices": 1, "parallelism": "auto"})
+    result = perform(spec, {"kind": "evaluate", "trained": str(run)}, lambda progress: None)
+    if as_json:
+        print(outputs.to_json(result, indent=2))
+    else:
+        display.show_comparison(result)
+
+
+def merge_here(run: Path, output: Path, dtype: MergeDtype, as_json: bool) -> None:
+    display.show_log()
+    import_everything()
+    from loraworks.export.merge import merge
+
+    result = merge(run, output, dtype=dtype)
+    if as_json:
+        print(outputs.to_json(result, indent=2))
+    else:
+        display.show_merge(result, output)

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 from app.context import Context
 from app.datasets.uploads import Received
 from app.keys import limits
-from app.store import chores, places
+from app.store import chores, inputs, places
 from app.store.database import lock, now
 from app.store.idempotency import made_before
 from app.store.tables import Dataset, Job, Project, ProjectDataset
@@ -99,6 +99,13 @@ def remove(context: Context, dataset_id: str) -> None:
             raise ConflictError(
                 f"The project {user} uses this dataset, and may still train on it. Delete that project first."
             )
+        evaluating = select(Job).where(Job.state.in_(("queued", "running")), Job.kind == "evaluate")
+        for job in session.scalars(evaluating):
+            if any(evaluation.id == dataset_id for evaluation in Spec.parse(job.spec).evaluations):
+                raise ConflictError(
+                    f"The job {job.name} of {job.project_id} evaluates on this dataset. Wait for it to end, "
+                    "or cancel it."
+                )
         session.delete(dataset)
         chores.add(session, "dataset", dataset.sha256)
     with suppress(StorageError):  # the chore will see to it
@@ -109,13 +116,13 @@ def report(context: Context, spec: Spec) -> dict[str, Any]:
     """In a process of its own, since a tokenizer brings torch with it and a template is a program."""
     spec = context.confined(spec)
     with context.database.read() as session:
-        uploads = places.uploads_of(session, spec, context.caller.only)
+        uploads = inputs.uploads_of(session, spec, "train", context.caller.only)
     if not _reports_at_once.acquire(blocking=False):
         raise BusyError("Too many data reports are being made. Try again when one has finished.")
     started = time.monotonic()
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            files = places.fetch_uploads(context.storage, uploads, Path(scratch))
+            files = inputs.fetch_uploads(context.storage, uploads, Path(scratch))
             settings = spec.model_dump(mode="json") | {"num_devices": 1, "parallelism": "auto"}
             with Trainer(
                 {"kind": "data_report", "spec": settings, "uploads": files}, context.settings.home

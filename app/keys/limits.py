@@ -15,8 +15,8 @@ def check_queue(session: Session, caller: Caller) -> None:
     if caller.max_queued_jobs is None:
         return
     lock(session, caller.id)
-    own = select(func.count()).select_from(Project).join(Project.job).where(Project.owner == caller.id)
-    if (session.scalar(own.where(Job.state == "queued")) or 0) > caller.max_queued_jobs:
+    queued = select(func.count()).where(Job.owner == caller.id, Job.state == "queued")
+    if (session.scalar(queued) or 0) > caller.max_queued_jobs:
         raise QuotaError(
             f"This key may have {caller.max_queued_jobs} job(s) queued. Wait for one to start, or cancel one."
         )
@@ -34,5 +34,5 @@ def check_bytes(session: Session, caller: Caller, more: int = 0) -> None:
     if used + more > caller.max_stored_bytes:
         raise QuotaError(
             f"This key may store {format_size(caller.max_stored_bytes)}, and would have "
-            f"{format_size(used + more)}. Delete datasets or projects."
+            f"{format_size(used + more)}. Delete datasets, merges or projects."
         )

@@ -26,9 +26,10 @@ def _collect(session: Session) -> Iterator[Metric]:
     for state in get_args(jobs.State):
         statuses.add_metric([state], counts.get(state, 0))
     yield statuses
-    yield GaugeMetricFamily("loraworks_queue_depth", "Jobs that wait for a worker.", counts.get("queued", 0))
+    depth = session.scalar(select(func.count()).where(Job.state == "queued"))
+    yield GaugeMetricFamily("loraworks_queue_depth", "Jobs that wait for a worker.", depth or 0)
     wait = session.scalar(
-        select(now() - func.min(Job.queued_at)).where(Job.state == "queued", Job.kind == "train")
+        select(now() - func.min(Job.queued_at)).where(Job.state == "queued", Job.kind != "plan")
     )
     yield GaugeMetricFamily("loraworks_queue_oldest_wait_seconds", "The oldest queued job's age.", wait or 0)
     running = session.scalars(select(Job.progress).where(Job.state == "running"))

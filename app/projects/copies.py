@@ -2,23 +2,25 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from app.context import Context
 from app.store import places
+from app.store.inputs import files_of
 from loraworks.data import limits
-from loraworks.errors import DataError
+from loraworks.errors import DataError, StorageError
 from loraworks.spec import Spec
 
 
-def copy_datasets(context: Context, project_id: str, spec: Spec) -> dict[str, str]:
+def copy_datasets(context: Context, project_id: str, spec: Spec, kind: str = "train") -> dict[str, str]:
     """Each path as it was given, to its copy's place. With no storage URL there is one disk, and no need."""
     copies: dict[str, str] = {}
     if not context.settings.storage_url:
         return copies
-    for asked, found in zip(spec.all_datasets(), context.confined(spec).all_datasets(), strict=True):
+    for asked, found in zip(files_of(spec, kind), files_of(context.confined(spec, kind), kind), strict=True):
         given, path = asked.path or asked.name, Path(found.path or found.name or "")
         if given and given not in copies and path.is_absolute():
             files = list(islice(_files(path), limits.FILES + 1))
@@ -33,6 +35,12 @@ def copy_datasets(context: Context, project_id: str, spec: Spec) -> dict[str, st
 
 def copied_bytes(context: Context, copies: dict[str, str]) -> int:
     return sum(sum(context.storage.sizes(place).values()) for place in copies.values())
+
+
+def discard(context: Context, spent: Iterable[str]) -> None:
+    with suppress(StorageError):  # then a chore clears them later
+        for place in spent:
+            context.storage.remove(place)
 
 
 def _files(path: Path) -> Iterator[Path]:

@@ -4,19 +4,20 @@ import hashlib
 import json
 import secrets
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from loraworks.evaluation.files import check_evaluations
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from app.context import Context
 from app.keys import limits
 from app.projects import progress
-from app.projects.copies import copied_bytes, copy_datasets
-from app.store import chores, jobs, places
+from app.projects.copies import copied_bytes, copy_datasets, discard
+from app.store import chores, inputs, jobs, places
 from app.store.database import now
 from app.store.idempotency import made_before
 from app.store.tables import Job, Project, ProjectDataset
@@ -45,19 +46,24 @@ def find(context: Context, session: Session, project_id: str, *, locked: bool = 
     raise not_found(project_id)
 
 
-def check(context: Context, spec: Spec) -> None:
+def check(context: Context, spec: Spec, kind: str = "train") -> None:
     """Refuse now what can be known without the model. The rest of a large file is read by the job."""
-    spec = context.confined(spec)
+    spec, trains = context.confined(spec, kind), kind == "train"
     if Path(spec.base_model).is_absolute():
         check_model_name(spec.base_model)
     with context.database.read() as session:
-        uploads = places.uploads_of(session, spec, context.caller.only)
+        uploads = inputs.uploads_of(session, spec, kind, context.caller.only)
+        if trains:
+            inputs.initial_project(session, spec, context.caller.only)
     large = {upload.id for upload in uploads if upload.size_bytes > CHECKED_BYTES}
     with tempfile.TemporaryDirectory() as scratch:
-        files = places.fetch_uploads(
+        files = inputs.fetch_uploads(
             context.storage, [u for u in uploads if u.id not in large], Path(scratch)
         )
-        check_data(spec, files, _CHECK_SECONDS, without=large)
+        if trains:
+            check_data(spec, files, _CHECK_SECONDS, without=large)
+        if kind != "merge":
+            check_evaluations(spec, files, without=large)
 
 
 def create(context: Context, spec: Spec, idempotency_key: str | None) -> dict[str, Any]:
@@ -137,16 +143,10 @@ def start(context: Context, project_id: str) -> dict[str, Any]:
     try:
         result = steer(context, project_id, transition)
     except InputError:  # so nothing was committed
-        _discard(context, copies.values())
+        discard(context, copies.values())
         raise
-    _discard(context, spent)
+    discard(context, spent)
     return result
-
-
-def _discard(context: Context, spent: Iterable[str]) -> None:
-    with suppress(StorageError):  # then they go when the project completes or is deleted
-        for place in spent:
-            context.storage.remove(place)
 
 
 def _changed(project: Project, changes: dict[str, Any]) -> Spec:
@@ -171,10 +171,11 @@ def _changed(project: Project, changes: dict[str, Any]) -> Spec:
 
 
 def _store_spec(context: Context, session: Session, project: Project, spec: Spec) -> None:
-    project.spec = spec.model_dump(mode="json")
+    inputs.initial_project(session, spec, context.caller.only)
+    project.spec, project.initial_project = spec.model_dump(mode="json"), spec.initial_project
     session.flush()
     session.execute(delete(ProjectDataset).where(ProjectDataset.project_id == project.id))
-    for upload in places.uploads_of(session, spec, context.caller.only):
+    for upload in inputs.uploads_of(session, spec, "train", context.caller.only):
         session.add(ProjectDataset(project_id=project.id, dataset_id=upload.id))
 
 
@@ -185,6 +186,18 @@ def remove(context: Context, project_id: str) -> None:
             raise ConflictError(
                 "The project is running. Cancel it, wait until it has stopped, then delete it."
             )
+        heirs = select(Project.id).join(Project.job).where(Project.initial_project == project.id)
+        if heir := session.scalar(heirs.where(Job.state != "completed").limit(1)):
+            raise ConflictError(
+                f"The project {heir} starts from this one's adapter, and may still train. Delete that first."
+            )
+        for job in jobs.follow_ups(session, project.id, locked=True):
+            if job.state == "running":
+                raise ConflictError(
+                    f"The project's job {job.name} is running. Cancel it, wait until it has stopped, then "
+                    "delete the project."
+                )
+            chores.after(session, job)
         session.delete(project)
         chores.add(session, "project", project.id)
     with suppress(StorageError):  # the chore will see to it

@@ -12,6 +12,7 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from app.context import Context, Service
 from app.projects import logic, schemas
 from app.responses import Page, answers_with
+from app.store import jobs, places
 from loraworks import outputs
 from loraworks.errors import NotFoundError
 from loraworks.sizes import MIB
@@ -27,10 +28,22 @@ def _place(context: Context, project_id: str) -> str | None:
         return logic.output_place(logic.find(context, session, project_id))
 
 
-def _artifacts(context: Context, place: str | None) -> dict[str, int]:
-    """Their sizes, by their path in the API. Only these are served, so no request can name another file."""
-    sizes = context.storage.sizes(place) if place else {}
-    return {name: size for name, size in sizes.items() if not name.startswith(f"{outputs.CHECKPOINTS}/")}
+def _artifacts(context: Context, project_id: str, under: str | None = None) -> dict[str, tuple[str, int]]:
+    """Their places and sizes, by their path in the API. Only these are served, whatever a request names.
+
+    With `under`, the first part of a path, only the job that could have it is looked at.
+    """
+    with context.database.read() as session:
+        training = logic.find(context, session, project_id).job
+        later = jobs.follow_ups(session, project_id, under)
+    found = {}
+    for job in later if under and later else (training, *later):
+        place = places.of_project(project_id, str(job.folder))
+        for name, size in (context.storage.sizes(place) if job.folder else {}).items():
+            top = name.partition("/")[0]
+            if top != outputs.CHECKPOINTS and (top != places.MERGED or job.state == "completed"):
+                found[f"{job.name}/{name}" if job.name else name] = f"{place}/{name}", size
+    return found
 
 
 def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
@@ -68,24 +81,27 @@ def get_logs(
 
 @router.get("/artifacts", response_model=Page[schemas.Artifact])
 def list_artifacts(id: str, context: Service) -> Any:
-    """The files that can be downloaded. The adapter appears once it has passed its check."""
-    found = _artifacts(context, _place(context, id))
-    return {"data": [{"path": name, "size_bytes": size} for name, size in found.items()], "has_more": False}
+    """The files that can be downloaded. The adapter appears once it has passed its check.
+
+    An evaluation's or a merge's files are under its id.
+    """
+    found = _artifacts(context, id).items()
+    return {"data": [{"path": name, "size_bytes": size} for name, (_, size) in found], "has_more": False}
 
 
 @router.get("/artifacts/{path:path}", **answers_with("application/octet-stream"))
 def download_artifact(id: str, path: str, context: Service) -> Response:
     """One file, such as `lora_model.safetensors`, `report.json` or `adapter/adapter_config.json`."""
-    place = _place(context, id)
-    if (size := _artifacts(context, place).get(path)) is None:
+    if not (found := _artifacts(context, id, path.partition("/")[0]).get(path)):
         raise NotFoundError(
             f'The project has no artifact "{path[:200]}". GET /api/v1/projects/{id}/artifacts lists them.',
             "path",
         )
+    place, size = found
     name = quote(path.rpartition("/")[2])
     headers = _AS_SENT | {
         "Content-Length": str(size),
         "Content-Disposition": f'attachment; filename="{name}"',
     }
-    pieces = context.storage.pieces(f"{place}/{path}", 0, size)
+    pieces = context.storage.pieces(place, 0, size)
     return StreamingResponse(pieces, headers=headers, media_type="application/octet-stream")

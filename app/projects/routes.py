@@ -61,7 +61,7 @@ def change_project(
 
 @router.delete("/{id}", status_code=204)
 def delete_project(id: str, context: Service) -> None:
-    """Delete a project that is not running, with its checkpoints and results."""
+    """Delete a project that has no job running, with its checkpoints and results."""
     logic.remove(context, id)
 
 

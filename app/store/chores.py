@@ -16,12 +16,21 @@ from app.store.tables import Chore, Dataset, Job
 
 _RETRY_SECONDS = 30
 
+Kind = Literal["project", "job", "dataset"]
 
-def add(session: Session, kind: Literal["project", "dataset"], subject: str, delay: float = 0) -> None:
+
+def add(session: Session, kind: Kind, subject: str, delay: float = 0) -> None:
     session.add(Chore(kind=kind, subject=subject, due_at=now() + delay))
 
 
-def in_case(database: Database, kind: Literal["project", "dataset"], subject: str) -> None:
+def after(session: Session, job: Job) -> None:
+    """When it has stopped or been deleted."""
+    add(session, "project", job.project_id)
+    if job.name and job.copies:
+        add(session, "job", job.name)
+
+
+def in_case(database: Database, kind: Kind, subject: str) -> None:
     """Before storing files whose row may never be written."""
     with database.write() as session:
         add(session, kind, subject, delay=86_400)
@@ -39,7 +48,8 @@ def do_next(database: Database, storage: Storage) -> bool:
             update(Chore).where(one).values(due_at=now() + _RETRY_SECONDS).returning(Chore)
         )
     if chore:
-        (tidy_project if chore.kind == "project" else tidy_dataset)(database, storage, chore.subject)
+        tidy = {"project": tidy_project, "job": _tidy_job, "dataset": tidy_dataset}[chore.kind]
+        tidy(database, storage, chore.subject)
         with database.write() as session:
             session.execute(delete(Chore).where(Chore.number == chore.number))
     return chore is not None
@@ -59,6 +69,18 @@ def tidy_project(database: Database, storage: Storage, project_id: str) -> None:
         needed.add(places.COPIES)
     for folder in folders - needed:
         storage.remove(places.of_project(project_id, folder))
+    for job in jobs:
+        if job.kind == "merge" and job.folder and job.state in ("failed", "cancelled"):
+            storage.remove(places.of_project(project_id, job.folder, places.MERGED))
+
+
+def _tidy_job(database: Database, storage: Storage, name: str) -> None:
+    with database.read() as session:
+        if session.scalar(select(Job.state).where(Job.name == name)) in ("queued", "running"):
+            return
+    storage.remove(places.of_project(name))
+    with database.write() as session:
+        session.execute(update(Job).where(Job.name == name).values(copied_bytes=0))
 
 
 def tidy_dataset(database: Database, storage: Storage, sha256: str) -> None:

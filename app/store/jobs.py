@@ -58,25 +58,30 @@ def _move(session: Session, job: Job, states: tuple[str, ...], **values: Any) ->
 # What callers ask for. They have locked the project and its job.
 
 
-def create(session: Session, project: Project, **inherited: Any) -> Job:
-    job = Job(project_id=project.id, project_number=project.number, owner=project.owner, **inherited)
+def _add(session: Session, project: Project, **values: Any) -> Job:
+    job = Job(project_id=project.id, project_number=project.number, owner=project.owner, **values)
     session.add(job)
     session.flush()
+    return job
+
+
+def create(session: Session, project: Project, **inherited: Any) -> Job:
+    job = _add(session, project, **inherited)
     project.job_id = job.id
     session.flush()
     session.expire(project, ["job"])
     return job
 
 
-def _queued(project: Project) -> dict[str, Any]:
-    spec = Spec.parse(project.spec)
+def _queued(settings: dict[str, Any]) -> dict[str, Any]:
+    spec = Spec.parse(settings)
     asked = {
         "nice": -spec.priority,
         "device": spec.device,
         "num_devices": spec.num_devices,
         "needed_bytes": 0,
     }
-    return {"state": "queued", "queued_at": now(), "spec": project.spec, **asked}
+    return {"state": "queued", "queued_at": now(), "spec": settings, **asked}
 
 
 def start(session: Session, project: Project, copies: dict[str, str] | None = None) -> None:
@@ -90,15 +95,31 @@ def start(session: Session, project: Project, copies: dict[str, str] | None = No
         if same:
             job.folder, job.stored_bytes = None, 0
         job = create(session, project, **(kept if same else {}))
-    if not _move(session, job, ("created",), copies=copies or {}, **_queued(project)):
+    if not _move(session, job, ("created",), copies=copies or {}, **_queued(project.spec)):
         resume(session, project)
 
 
 def start_plan(session: Session, project: Project, copies: dict[str, str], device_memory: int | None) -> None:
     """Ahead of every priority."""
-    job = create(session, project, kind="plan", copies=copies, device_memory=device_memory)
+    job = create(session, project, kind="plan", copies=copies, options={"device_memory": device_memory})
     needs = {"device": workers.NO_DEVICE, "num_devices": 1} if device_memory else {}
-    _move(session, job, ("created",), **_queued(project) | needs | {"nice": -(10**6)})
+    _move(session, job, ("created",), **_queued(project.spec) | needs | {"nice": -(10**6)})
+
+
+def start_follow_up(session: Session, project: Project, spec: Spec, **values: Any) -> Job:
+    """An evaluation or a merge. The project keeps the status of its training."""
+    job = _add(session, project, **values)
+    _move(session, job, ("created",), **_queued(spec.model_dump(mode="json")))
+    return job
+
+
+def follow_ups(
+    session: Session, project_id: str, name: str | None = None, *, locked: bool = False
+) -> Sequence[Job]:
+    """All of a project's, the newest first, or the one with that name."""
+    named = Job.name.is_not(None) if name is None else Job.name == name
+    query = select(Job).where(Job.project_id == project_id, named).order_by(Job.id.desc())
+    return session.scalars(query.with_for_update() if locked else query).all()
 
 
 def pause(session: Session, project: Project) -> None:
@@ -111,15 +132,21 @@ def pause(session: Session, project: Project) -> None:
 def resume(session: Session, project: Project) -> None:
     job = project.job
     _refuse("resumed", job, "created", *ENDED)
-    if not _move(session, job, ("paused",), **_queued(project)):
+    if not _move(session, job, ("paused",), **_queued(project.spec)):
         _move(session, job, ("running",), stop_request=func.nullif(Job.stop_request, "pause"))
 
 
 def cancel(session: Session, project: Project) -> None:
-    job = project.job
+    cancel_job(session, project.job)
+
+
+def cancel_job(session: Session, job: Job) -> None:
     if job.state in ("completed", "failed"):
-        raise ConflictError(f"The project has already {job.state}, so there is nothing to cancel.")
-    if not _move(session, job, ("created", "queued", "paused"), state="cancelled", completed_at=now()):
+        what = "job" if job.name else "project"
+        raise ConflictError(f"The {what} has already {job.state}, so there is nothing to cancel.")
+    if _move(session, job, ("created", "queued", "paused"), state="cancelled", completed_at=now()):
+        chores.after(session, job)
+    else:
         _move(session, job, ("running",), stop_request="cancel")
 
 
@@ -251,5 +278,5 @@ def _leave(
     )
     for job in left:
         session.execute(delete(Hold).where(Hold.job_id == job.id))
-        chores.add(session, "project", job.project_id)
+        chores.after(session, job)
     return bool(left)

@@ -83,6 +83,7 @@ class Project(Base):
     request_sha256: Mapped[str | None]  # of the spec that came with the idempotency key
     spec: Mapped[dict[str, Any]]  # with its defaults filled in, so that a later default changes nothing
     created_at: Mapped[float]
+    initial_project: Mapped[str | None] = mapped_column(index=True)  # copied out of the spec
     # Its latest training job, which gives it its status. No foreign key, as jobs refer back to here.
     job_id: Mapped[int | None] = mapped_column(index=True)
 
@@ -115,13 +116,14 @@ class Job(Base):
     # Copied from the project, so that one index serves a list by status.
     owner: Mapped[str]
     project_number: Mapped[int]
-    kind: Mapped[str] = mapped_column(default="train")
+    kind: Mapped[str] = mapped_column(default="train")  # or plan, evaluate or merge
+    name: Mapped[str | None] = mapped_column(unique=True)  # an evaluation's or a merge's id in the API
     state: Mapped[str] = mapped_column(default="created")
     spec: Mapped[dict[str, Any] | None]  # the project's, as it was when the job was queued
     copies: Mapped[dict[str, Any]] = mapped_column(default=dict)  # a dataset's path, to its place in storage
     copied_bytes: Mapped[int] = mapped_column(BigInteger, default=0)
-    device_memory: Mapped[int | None] = mapped_column(BigInteger)  # that a plan is to be estimated for
-    result: Mapped[dict[str, Any] | None]  # of a plan
+    options: Mapped[dict[str, Any] | None]  # what its kind takes besides the spec
+    result: Mapped[dict[str, Any] | None]  # training has a report among its files instead
     stop_request: Mapped[str | None]  # "pause" or "cancel", while running
 
     nice: Mapped[int] = mapped_column(default=0)  # minus its priority, so that one index orders the queue
@@ -194,8 +196,8 @@ class Chore(Base):
     __tablename__ = "chores"
 
     number: Mapped[int] = mapped_column(_Serial, primary_key=True)
-    kind: Mapped[str]  # "project" or "dataset"
-    subject: Mapped[str]  # the project's id, or the dataset's hash
+    kind: Mapped[str]  # "project", "job" or "dataset"
+    subject: Mapped[str]  # the project's id, the job's name, or the dataset's hash
     due_at: Mapped[float] = mapped_column(index=True)
 
 

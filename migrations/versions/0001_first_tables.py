@@ -57,6 +57,7 @@ def upgrade() -> None:
         *_owned("projects"),
         sa.Column("request_sha256", sa.Text),
         _required("spec", sa.JSON),
+        sa.Column("initial_project", sa.Text, index=True),
         sa.Column("job_id", sa.Integer, index=True),
     )
     op.create_table(
@@ -71,11 +72,12 @@ def upgrade() -> None:
         _required("owner", sa.Text),
         _required("project_number", sa.Integer),
         _required("kind", sa.Text),
+        sa.Column("name", sa.Text, unique=True),
         _required("state", sa.Text),
         sa.Column("spec", sa.JSON),
         _required("copies", sa.JSON),
         _required("copied_bytes", sa.BigInteger),
-        sa.Column("device_memory", sa.BigInteger),
+        sa.Column("options", sa.JSON),
         sa.Column("result", sa.JSON),
         sa.Column("stop_request", sa.Text),
         _required("nice", sa.Integer),

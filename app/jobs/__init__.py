@@ -1,0 +1,1 @@
+"""Jobs that follow a project's training: evaluations and merges."""

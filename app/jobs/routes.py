@@ -1,0 +1,60 @@
+"""Routes that evaluate or merge what a project has trained."""
+
+from typing import Any
+
+from fastapi import APIRouter
+
+from app.context import Service
+from app.jobs import logic, schemas
+from app.responses import IdempotencyKey, Page
+
+router = APIRouter(prefix="/projects/{id}", tags=["jobs"])
+
+
+@router.post("/evaluations", status_code=201, response_model=schemas.Job)
+def create_evaluation(
+    id: str,
+    context: Service,
+    request: schemas.EvaluationRequest | None = None,
+    idempotency_key: IdempotencyKey = None,
+) -> Any:
+    """Queue a job that measures a completed project's base and result, and answers its sample prompts."""
+    return logic.evaluate(context, id, request or schemas.EvaluationRequest(), idempotency_key)
+
+
+@router.post("/merges", status_code=201, response_model=schemas.Job)
+def create_merge(
+    id: str,
+    context: Service,
+    request: schemas.MergeRequest | None = None,
+    idempotency_key: IdempotencyKey = None,
+) -> Any:
+    """Queue a job that merges a completed project's adapter into its base.
+
+    The model appears among the project's artifacts, in `{job_id}/merged/`, once it has passed its check.
+    """
+    return logic.merge(context, id, request or schemas.MergeRequest(), idempotency_key)
+
+
+@router.get("/jobs", response_model=Page[schemas.Job])
+def list_jobs(id: str, context: Service) -> Any:
+    """All the project's evaluations and merges, the newest first."""
+    return {"data": logic.listed(context, id), "has_more": False}
+
+
+@router.get("/jobs/{job_id}", response_model=schemas.Job)
+def get_job(id: str, job_id: str, context: Service) -> Any:
+    """A job's status, and once it has completed its result."""
+    return logic.get(context, id, job_id)
+
+
+@router.post("/jobs/{job_id}/cancel", response_model=schemas.Job)
+def cancel_job(id: str, job_id: str, context: Service) -> Any:
+    """Stop within five seconds."""
+    return logic.cancel(context, id, job_id)
+
+
+@router.delete("/jobs/{job_id}", status_code=204)
+def delete_job(id: str, job_id: str, context: Service) -> None:
+    """Delete a job that is not running, with its files."""
+    logic.remove(context, id, job_id)

@@ -1,0 +1,41 @@
+"""What the job routes take and answer with."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from loraworks.export.merge_options import MergeDtype
+from loraworks.spec import Evaluation
+from loraworks.spec.fields import Group
+
+
+class EvaluationRequest(Group):
+    evaluations: Annotated[list[Evaluation], Field(min_length=1, max_length=32)] | None = None
+    """In place of the project's own."""
+
+
+class MergeRequest(Group):
+    dtype: MergeDtype = "auto"
+    """The type that the weights are stored in. `auto` is the base model's."""
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    id: str
+    """Its files are the project's artifacts under this name."""
+    project_id: str
+    kind: Literal["evaluate", "merge"]
+    status: Literal["queued", "running", "completed", "failed", "cancelled"]
+    phase: str | None
+    queue_position: int | None
+    queue_note: str | None
+    attempt: int
+    error_code: str | None
+    error_message: str | None
+    result: dict[str, Any] | None
+    """Once completed, what `loraworks evaluate --json` or `loraworks merge --json` prints."""
+    created_at: datetime
+    started_at: datetime | None
+    completed_at: datetime | None

@@ -1,0 +1,100 @@
+"""What each kind of job reads: uploads, paths, and what projects have exported."""
+
+from pathlib import Path
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from app.store import places
+from app.store.storage import Storage
+from app.store.tables import Dataset, Job, Project
+from loraworks import outputs
+from loraworks import spec as specs
+from loraworks.errors import SpecError, StorageError
+from loraworks.spec import Spec
+
+# The settings, by how their names start, whose paths a kind of job never opens. They may be long gone.
+_OF_TRAINING = ("dataset", "eval_dataset", "initial_adapter")
+UNREAD = {"evaluate": _OF_TRAINING, "merge": (*_OF_TRAINING, "evaluations")}
+
+
+def files_of(spec: Spec, kind: str) -> list[specs.Dataset]:
+    if kind == "evaluate":
+        return [file for evaluation in spec.evaluations if (file := evaluation.dataset())]
+    return [] if kind == "merge" else list(spec.all_files())
+
+
+def uploads_of(session: Session, spec: Spec, kind: str, owner: str | None = None) -> list[Dataset]:
+    """They cannot be deleted until the transaction ends."""
+    wanted = [file.id for file in files_of(spec, kind) if file.id]
+    query = select(Dataset).where(Dataset.id.in_(wanted)).with_for_update(read=True, key_share=True)
+    rows = session.scalars(query if owner is None else query.where(Dataset.owner == owner)) if wanted else ()
+    found = {row.id: row for row in rows}
+    params = {spec.eval_dataset_id: "eval_dataset_id"}
+    params |= {each.id: f"evaluations.{index}.id" for index, each in enumerate(spec.evaluations)}
+    for missing in (name for name in wanted if name not in found):
+        param = params.get(missing, "dataset_id")
+        raise SpecError(
+            f'{param} "{missing}" is not an upload. Send the file to POST /api/v1/datasets, '
+            "and use the id in the answer.",
+            param,
+        )
+    return list(found.values())
+
+
+def fetch_uploads(storage: Storage, uploads: list[Dataset], scratch: Path) -> dict[str, tuple[str, str]]:
+    """Each upload's id, to a file on this machine and the name that it was sent under."""
+    found = {}
+    for upload in uploads:
+        place = places.of_dataset(upload.sha256)
+        if storage.size(place) is None:
+            raise _not_stored(storage, f"The upload {upload.id}", "datasets")
+        file = (storage.folder or scratch) / place
+        if not storage.folder:
+            storage.get(place, file)
+        found[upload.id] = str(file), upload.filename
+    return found
+
+
+def initial_project(session: Session, spec: Spec, owner: str | None = None) -> Project | None:
+    """It cannot be deleted until the transaction ends."""
+    if not (wanted := spec.initial_project):
+        return None
+    session.execute(select(Project.id).where(Project.id == wanted).with_for_update(read=True, key_share=True))
+    project = session.scalar(select(Project).where(Project.id == wanted))
+    if not project or project.job.kind != "train" or owner not in (None, project.owner):
+        problem = "is not a project. GET /api/v1/projects lists them."
+    elif project.job.state != "completed":
+        problem = f"has no adapter yet: its status is {project.job.state}. Try when it has completed."
+    elif project.spec["method"] == "full":
+        problem = (
+            "has method=full, and so no adapter. Download its model/ folder, and use that as base_model."
+        )
+    else:
+        return project
+    raise SpecError(f'initial_project "{wanted[:100]}" {problem}', "initial_project")
+
+
+def source_of(session: Session, job: Job, spec: Spec) -> Project | None:
+    """The completed project whose export the job starts from, evaluates or merges."""
+    if job.name:
+        return session.scalar(select(Project).where(Project.id == job.project_id))
+    return initial_project(session, spec)
+
+
+def fetch_export(storage: Storage, project: Project, scratch: Path) -> Path:
+    """A copy of a completed project's adapter or model."""
+    inner = outputs.MODEL if project.spec["method"] == "full" else outputs.ADAPTER
+    place = places.of_project(project.id, str(project.job.folder), inner)
+    if not (names := storage.sizes(place)):
+        raise _not_stored(storage, f"The {inner} of {project.id}", "projects")
+    for name in names:
+        storage.get(f"{place}/{name}", scratch / place / name)
+    return scratch / place
+
+
+def _not_stored(storage: Storage, what: str, place: str) -> StorageError:
+    return StorageError(
+        f"{what} is not in {storage.shown(place)}. The API and every worker need the same "
+        "LORAWORKS_STORAGE_URL."
+    )
