@@ -147,10 +147,10 @@ def show_comparison(report: Mapping[str, Any]) -> None:
 
 
 def show_merge(result: Mapping[str, Any], where: object) -> None:
-    difference = result["check"]["relative_difference"]
+    size, difference = format_size(result["size_bytes"]), result["check"]["relative_difference"]
     show_facts(
         {
-            "Weights": f"{format_size(result['size_bytes'])} of {result['dtype']}, in {result['shards']} shard(s)",
+            "Weights": f"{size} of {result['dtype']}, in {result['shards']} shard(s)",
             "Check": f"plain transformers gives the adapter's outputs, to {difference:.1e} of their size",
         }
     )

@@ -1,4 +1,4 @@
-"""`loraworks train`, `plan`, `evaluate` and `merge`, which need no service. Under torchrun, only rank 0 speaks."""
+"""The commands that need no service. Under torchrun, only rank 0 speaks."""
 
 import logging
 import signal

@@ -137,8 +137,11 @@ def remove(context: Context, project_id: str, name: str) -> None:
 
 
 def _shown(session: Session, found: Sequence[Job]) -> list[dict[str, Any]]:
-    fields = "project_id", "kind", "result", "started_at", "completed_at"
+    fields = "project_id", "kind", "started_at", "completed_at"
     return [
-        so_far | {name: getattr(job, name) for name in fields} | {"id": job.name, "created_at": job.queued_at}
+        so_far
+        | {name: getattr(job, name) for name in fields}
+        | {"id": job.name, "created_at": job.queued_at}
+        | {"result": job.result if job.state == "completed" else None}
         for job, so_far in zip(found, progress.of_jobs(session, found), strict=True)
     ]

@@ -2,12 +2,12 @@
 
 import secrets
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 
 from app.settings import Settings
 from app.store import jobs, upkeep
 from app.store.queue import Offer
-from app.store.tables import Project
+from app.store.tables import Job, Project
 from app.store.workers import Device
 
 
@@ -16,6 +16,14 @@ def offer(*gibs, mig=False, cards="GPU"):
     name = secrets.token_hex(4)
     gpus = [Device(f"{cards}-{n}", "cuda", "A card", size * 2**30, 0, mig=mig) for n, size in enumerate(gibs)]
     return Offer(name, [*gpus, Device(f"CPU-{name}", "cpu", "x86_64", 2**33, 0)])
+
+
+def complete(service, project):
+    """As a worker would leave it, but with no files."""
+    with Store(service.home, service.environment.get("LORAWORKS_DATABASE_URL")) as store:
+        done = update(Job).where(Job.project_id == project, Job.kind == "train").values(state="completed")
+        store.do(lambda session: session.execute(done))
+    return project
 
 
 class Store:

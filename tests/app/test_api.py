@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from app.store import jobs
+from tests.app.store import Store, complete
 from tests.service import Service, refusal
 
 
@@ -37,6 +39,9 @@ def service(tmp_path_factory, new_database):
         ({"base_model": "https://example.org/model"}, "neither a folder"),
         ({"dataset_path": None, "dataset_name": "json"}, "owner/name"),
         ({"dataset_path": None, "dataset_id": "file-0"}, "is not an upload"),
+        ({"evaluations": [{"kind": "perplexity", "path": "bad-line.jsonl"}]}, "line 3: it is not valid JSON"),
+        ({"evaluations": [{"kind": "perplexity", "path": "/etc/passwd"}]}, "outside the data roots"),
+        ({"initial_project": "proj-0", "rank": 16}, "is not a project"),
     ],
     ids=ascii,
 )
@@ -155,6 +160,59 @@ def test_a_create_that_is_sent_again_makes_nothing_new(service, settings):
     assert first == second
     refusal(send("/datasets", "one", files={"file": ("a.txt", b"other")}), 409)
     assert [path.name for path in (service.home / "datasets").iterdir()] == [first["sha256"]]
+
+
+def test_only_a_completed_adapter_is_merged_or_started_from(service, settings):
+    http, adapter = service.http, service.create(settings)
+    full = complete(service, service.create(settings | {"method": "full", "rank": 16}))
+
+    def heir(project):
+        return http.post("/projects", json=settings | {"initial_project": project, "rank": 16})
+
+    for route in ("merges", "evaluations"):
+        assert "status is created" in refusal(http.post(f"/projects/{adapter}/{route}"), 409)["message"]
+    assert "status is created" in refusal(heir(adapter), 422)["message"]
+    for response in (heir(full), http.post(f"/projects/{full}/merges")):
+        assert "method=full" in refusal(response, 422)["message"]
+    assert refusal(http.post(f"/projects/{full}/evaluations"), 422)["param"] == "evaluations"
+
+    waiting = heir(complete(service, adapter)).json()["id"]
+    assert waiting in refusal(http.delete(f"/projects/{adapter}"), 409)["message"]
+    complete(service, waiting)
+    assert http.delete(f"/projects/{adapter}").status_code == 204
+
+
+def test_a_job_keeps_its_project_and_its_files_until_it_has_ended(service, settings):
+    http, project = service.http, complete(service, service.create(settings | {"priority": 9}))
+    at, upload = (
+        f"/projects/{project}",
+        http.post("/datasets", files={"file": ("a.txt", b"Tea.")}).json()["id"],
+    )
+
+    def send(kind="evaluations", **body):
+        return http.post(f"{at}/{kind}", json=body, headers={"Idempotency-Key": "one"})
+
+    with ThreadPoolExecutor(3) as threads:
+        made = threads.map(lambda _: send(evaluations=[{"kind": "perplexity", "id": upload}]), range(3))
+    (job,) = {response.json()["id"] for response in made}
+    assert job in refusal(send("merges"), 409)["message"]
+    assert "Did you mean" in refusal(send("merges", dtyp="fp32"), 422)["message"]
+    later = http.post(f"{at}/merges").json()["id"]
+    listed = [(j["id"], j["kind"], j["queue_position"]) for j in http.get(f"{at}/jobs").json()["data"]]
+    assert listed == [(later, "merge", 2), (job, "evaluate", 1)]
+    assert http.post(f"{at}/jobs/{later}/cancel").json()["status"] == "cancelled"
+
+    with Store(service.home, service.environment["LORAWORKS_DATABASE_URL"]) as store:
+        attempt = store.claim()
+        for path in (at, f"/datasets/{upload}"):
+            assert job in refusal(http.delete(path), 409)["message"]
+        refusal(http.delete(f"{at}/jobs/{job}"), 409)
+        assert http.post(f"{at}/jobs/{job}/cancel").json()["phase"] == "cancelling"
+        store.do(jobs.complete, attempt, {"evaluations": []})
+    assert http.get(f"{at}/jobs/{job}").json().items() >= {"status": "cancelled", "result": None}.items()
+    assert service.progress(project)["status"] == "completed"
+    for path in (f"/datasets/{upload}", f"{at}/jobs/{job}", at):
+        assert http.delete(path).status_code == 204
 
 
 def test_a_queued_project_says_why_it_waits_and_can_be_moved_up(service, settings):

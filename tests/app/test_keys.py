@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.app.store import complete
 from tests.service import LORAWORKS, Service, environment, refusal
 
 OPEN = {"/healthz", "/readyz"}
@@ -47,21 +48,23 @@ def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, set
     }
 
     ids["plans"] = owner.post("/plans", json=spec).json()["id"]
+    job = owner.post(f"/projects/{complete(service, project['id'])}/merges").json()
+    project = owner.get(f"/projects/{project['id']}").json()
 
     paths = service.client(None).get(f"{service.url}/openapi.json").json()["paths"]
     routes = [(method, path) for path in paths.keys() - OPEN for method in paths[path]]
-    assert len(routes) >= 26
+    assert len(routes) >= 32
     for method, path in routes:
         kind = next((kind for kind in ids if kind in path), None)
-        url = service.url + path.format(id=ids.get(kind), path="train.log")
-        body = {"json": spec, "headers": {"Idempotency-Key": "k"}}
+        url = service.url + path.format(id=ids.get(kind), job_id=job["id"], path="train.log")
+        body = {"json": {} if "{id}" in path else spec, "headers": {"Idempotency-Key": "k"}}
         for key in (None, "lw-guess", service.key[:-1]):
             refusal(response := service.client(key).request(method, url, **body), 401)
             assert response.headers["www-authenticate"] == "Bearer"
         response = other.request(method, url, **body)
         if (method, path) in (("get", "/api/v1/projects"), ("get", "/api/v1/datasets")):
             assert (
-                response.json()["data"] == other.get(url, params={"status": "created"}).json()["data"] == []
+                response.json()["data"] == other.get(url, params={"status": "completed"}).json()["data"] == []
             )
         else:
             admins = re.search("keys|workers|^/metrics", path)
@@ -71,6 +74,16 @@ def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, set
     for http in (owner, service.http):
         assert http.get(f"/projects/{project['id']}").json() == project
         assert http.get("/datasets").json()["data"][0]["id"] == dataset
+        assert http.get(f"/projects/{project['id']}/jobs").json()["data"] == [job]
+    borrowing = settings | {"initial_project": project["id"], "rank": 16}
+    assert "is not a project" in refusal(other.post("/projects", json=borrowing), 422)["message"]
+    own = complete(service, other.post("/projects", json=settings).json()["id"])
+    refusal(other.get(f"/projects/{own}/jobs/{job['id']}"), 404)
+    borrowing = {"evaluations": [{"kind": "perplexity", "id": dataset}]}
+    assert (
+        refusal(other.post(f"/projects/{own}/evaluations", json=borrowing), 422)["param"]
+        == "evaluations.0.id"
+    )
 
 
 def test_a_path_cannot_reach_what_the_service_keeps_for_others(service, settings):
@@ -102,6 +115,8 @@ def test_limits_hold_against_requests_at_once(service, settings):
         uploads = list(threads.map(lambda letter: upload(http, letter.encode() * 1000), "abcdef"))
     assert sorted(response.status_code for response in starts) == [200] * 2 + [429] * 4
     assert sorted(response.status_code for response in uploads) == [201] * 2 + [429] * 4
+    done = complete(service, http.post("/projects", json=settings).json()["id"])
+    assert "2 job(s) queued" in refusal(http.post(f"/projects/{done}/merges"), 429)["message"]
     assert sum(path.stat().st_size == 1000 for path in (service.home / "datasets").iterdir()) == 2
     assert http.delete(f"/datasets/{http.get('/datasets').json()['data'][0]['id']}").status_code == 204
     assert upload(http, b"g" * 1000).status_code == 201

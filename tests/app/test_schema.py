@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.app.store import complete
 from tests.service import Service
 
 CHECKS = (
@@ -24,9 +25,13 @@ def test_no_request_gets_a_server_error_or_an_answer_outside_the_schema(
         real = [service.run(settings) for _ in range(4)]
         real.append(service.http.post("/datasets", files={"file": ("a.txt", b"Tea.")}).json()["id"])
         real.append(service.http.post("/keys", json={"name": "spare"}).json()["id"])
+        real += [done := complete(service, service.create(settings))] * 2
+        merges = [service.http.post(f"/projects/{done}/merges").json()["id"] for _ in range(2)]
         (tmp_path / "schemathesis.toml").write_text(
             f"[dictionaries.ids]\nvalues = {json.dumps(real)}\n"
+            f"[dictionaries.jobs]\nvalues = {json.dumps(merges)}\n"
             '[parameters]\n"path.id" = { dictionary = "ids", probability = 0.5 }\n'
+            '"path.job_id" = { dictionary = "jobs", probability = 0.5 }\n'
         )
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json"]
         command += ["-H", f"Authorization: Bearer {key}", "--checks", CHECKS, "--seed", "1", "-n", "15"]

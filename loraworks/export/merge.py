@@ -1,0 +1,210 @@
+"""An adapter merged into its base in fp32, a layer at a time, and loaded back before it is published."""
+
+import gc
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
+from safetensors.torch import load_file
+from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from loraworks import outputs
+from loraworks.errors import ConflictError, SpecError, TrainingError, writing_to
+from loraworks.export.description import Description
+from loraworks.export.merge_layers import Layers, dequantizers
+from loraworks.export.merge_options import MergeDtype, check_mergeable
+from loraworks.export.merge_shards import Tensors, write_shards
+from loraworks.models.base import grow_vocabulary, load_base, model_class
+from loraworks.models.hub import trusted
+from loraworks.models.vocabulary import load_config
+from loraworks.sizes import GIB
+
+_CPU = torch.device("cpu")
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Both sides of the check compute in fp32, so this is only what rounding the stored weights may do.
+_TOLERANCE = {"fp32": 1e-3, "bf16": 1e-1, "fp16": 2e-2}
+_CHECKED_TOKENS = 32
+
+
+@torch.no_grad()
+def merge(
+    folder: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    dtype: MergeDtype = "auto",
+    max_shard_bytes: int = 2 * GIB,
+    between: Callable[[], None] = lambda: None,
+) -> dict[str, Any]:
+    """Write a model that needs no PEFT, from a run's output or its `adapter/`. Returns its size and check.
+
+    `dtype` is what the weights are stored in; `auto` is the base's type. After a run on a quantised base,
+    the adapter is merged into that base dequantised. `between` is called between layers, and may raise.
+    """
+    run, output = Description.read(Path(folder)), Path(output).resolve()
+    check_mergeable(run.method)
+    if dtype != "auto" and dtype not in _TYPES:
+        raise SpecError(f'dtype should be auto, fp32, bf16 or fp16, but it is "{dtype}".', "dtype")
+    if output.is_file() or any(output.glob("*")):
+        raise ConflictError(f"{output} is not empty. Choose a new folder for the merged model.")
+
+    with writing_to(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with outputs.published(output) as target:
+            _copy_all_but_the_adapter(run, target)
+            result, ids, expected = _write_model(run, target, dtype, max_shard_bytes, between)
+            gc.collect()  # the base goes before the merged model comes
+            return result | {"check": _check(run, target, result["dtype"], ids, expected, between)}
+
+
+def _copy_all_but_the_adapter(run: Description, target: Path) -> None:
+    """The tokenizer, the chat template and any heads."""
+    without = shutil.ignore_patterns("adapter_*", "README.md", ".*")
+    shutil.copytree(run.folder, target, ignore=without, copy_function=shutil.copyfile)
+    described = json.loads((target / outputs.DESCRIPTION).read_bytes())
+    outputs.write_json(target / outputs.DESCRIPTION, described | {"method": "full", "quantization": "none"})
+
+
+def _write_model(
+    run: Description, target: Path, dtype: str, max_shard_bytes: int, between: Callable[[], None]
+) -> tuple[dict[str, Any], torch.Tensor, torch.Tensor]:
+    """Returns what was written, the check's ids and what the adapter makes of them."""
+    config = load_config(run.base_model)
+    model, stand_ins = load_base(run.base_model, config, _CPU, "auto"), {}
+    if dtype == "auto":
+        dtype = next((name for name, kind in _TYPES.items() if kind == model.dtype), "fp32")
+    if run.quantization != "none":
+        trained_in = _TYPES.get(run.mixed_precision, torch.float32)
+        stand_ins = dequantizers(model, load_base(run.base_model, config, _CPU, trained_in, run.quantization))
+    grow_vocabulary(model, run.vocabulary_size)
+    new_tokens = _attach(model, run.folder)
+    layers = Layers(model, stand_ins)
+
+    ids = torch.linspace(0, run.vocabulary_size - 1, _CHECKED_TOKENS).long()
+    ids[: len(new_tokens)] = torch.tensor(new_tokens, dtype=torch.long)
+    expected = layers.outputs(ids, between)
+    written = write_shards(_merged(model, layers, _TYPES[dtype], between), target, max_shard_bytes)
+    _save_configs(model, _TYPES[dtype], target)
+    return {"dtype": dtype, "dequantized": bool(stand_ins), **written}, ids, expected
+
+
+def _attach(model: Any, folder: Path) -> list[int]:
+    """Puts the adapter's layers into the model, and returns a few of the tokens whose rows it trains."""
+    with warnings.catch_warnings(action="ignore"):
+        adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=True, torch_device="cpu").eval()
+        # PEFT has rounded trained biases and whole modules to the base's type.
+        for parameter in adapted.parameters():
+            parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+        set_peft_model_state_dict(adapted, load_file(folder / outputs.ADAPTER_WEIGHTS))
+    rows = adapted.active_peft_config.trainable_token_indices or []
+    return list(next(iter(rows.values())) if isinstance(rows, dict) else rows)[: _CHECKED_TOKENS // 4]
+
+
+def _merged(model: Any, layers: Layers, dtype: torch.dtype, between: Callable[[], None]) -> Tensors:
+    def stored(state: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        # Under the names that the base's own files have, which are those that other programs read.
+        for name, tensor in revert_weight_conversion(model, state).items():
+            kind = dtype if tensor.is_floating_point() else tensor.dtype
+            yield name, tensor.to(kind, copy=True, memory_format=torch.contiguous_format)
+
+    for name, layer in layers.named.items():
+        between()
+        with layers.widened(layer):
+            _merge_below(layer)
+            yield from stored(layer.state_dict(prefix=f"{name}."))
+    _untie(model)
+    _merge_below(model)
+    rest = {name: tensor for name, tensor in model.state_dict().items() if not layers.hold(name)}
+    yield from stored(_tied_again(model, rest))
+
+
+def _merge_below(parent: torch.nn.Module) -> None:
+    """What PEFT's `merge_and_unload` does, which it offers only for a whole model."""
+    child: Any
+    for name, child in parent.named_children():
+        if hasattr(type(child), "unload_and_optionally_merge_module"):
+            child = child.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+        elif isinstance(child, BaseTunerLayer):
+            child.merge()
+            child = child.get_base_layer()
+        setattr(parent, name, child)
+        _merge_below(child)
+
+
+def _untie(model: Any) -> None:
+    """Merging into one end of tied embeddings would change the other too."""
+    seen: set[torch.Tensor] = set()
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in seen:
+                setattr(module, name, torch.nn.Parameter(parameter.clone()))
+            seen.add(parameter)
+
+
+def _tied_again(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    ties = {
+        copy: first for copy, first in model.all_tied_weights_keys.items() if {copy, first} <= state.keys()
+    }
+    if all(state[copy].equal(state[first]) for copy, first in ties.items()):
+        return {name: tensor for name, tensor in state.items() if name not in ties}
+    # To T5 this setting means that its output is scaled. It leaves weights that differ untied by itself.
+    if not hasattr(model.config, "scale_decoder_outputs"):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return state
+
+
+def _save_configs(model: Any, dtype: torch.dtype, target: Path) -> None:
+    config = model.config
+    config.architectures = [type(model).__name__]
+    for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+        part.dtype = dtype
+    if model.is_remote_code():
+        custom_object_save(model, target, config=config)
+    config.save_pretrained(target)
+    if model.can_generate():  # the base's way of sampling, and the run's ends of a turn
+        settings = model.generation_config
+        settings.eos_token_id = GenerationConfig.from_pretrained(target).eos_token_id or settings.eos_token_id
+        settings.to_json_file(target / "generation_config.json")
+
+
+def _check(
+    run: Description,
+    folder: Path,
+    dtype: str,
+    ids: torch.Tensor,
+    expected: torch.Tensor,
+    between: Callable[[], None],
+) -> dict[str, Any]:
+    base = load_config(run.base_model)
+    attention = "eager" if getattr(base.get_text_config(), "attn_logit_softcapping", None) else None
+    model, found = model_class(base).from_pretrained(
+        folder,
+        attn_implementation=attention,
+        trust_remote_code=trusted(run.base_model),
+        output_loading_info=True,
+    )
+    difference = Layers(model, {}).outputs(ids, between) - expected
+    by_token = difference.norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)
+    # Rounded weights may send a few tokens to other experts, which changes those tokens a great deal.
+    relative = float(by_token.max() if dtype == "fp32" else by_token.median())
+    if odd := sorted({*found["missing_keys"], *found["unexpected_keys"]}):
+        fault = f"the weight {odd[0]} is missing or unknown"
+    elif not difference.isfinite().all():
+        fault = "its outputs are not finite"
+    elif relative > _TOLERANCE[dtype]:
+        fault = f"its outputs differ from the adapter's by {relative:.2%}"
+    else:
+        largest = float(difference.abs().max())
+        return {"passed": True, "max_logit_difference": largest, "relative_difference": relative}
+    advice = "Use the adapter itself, with PEFT." if dtype == "fp32" else "Merge with dtype fp32."
+    raise TrainingError(
+        f"The merged model was not published: loaded back with transformers, {fault}. {advice}"
+    )
