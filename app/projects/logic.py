@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from loraworks.evaluation.files import check_evaluations
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
@@ -24,6 +23,7 @@ from app.store.tables import Job, Project, ProjectDataset
 from loraworks import outputs
 from loraworks.data.reading import CHECKED_BYTES, check_data
 from loraworks.errors import ConflictError, InputError, NotFoundError, StorageError
+from loraworks.evaluation.files import check_evaluations
 from loraworks.paths import check_model_name
 from loraworks.spec import Spec
 

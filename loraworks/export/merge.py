@@ -13,18 +13,21 @@ import torch
 from peft import PeftModel, set_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file
-from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from loraworks import outputs
 from loraworks.errors import ConflictError, SpecError, TrainingError, writing_to
 from loraworks.export.description import Description
-from loraworks.export.merge_layers import Layers, dequantizers
+from loraworks.export.loading import trained_vocabulary
+from loraworks.export.merge_layers import Layers, StandIns, dequantizers
 from loraworks.export.merge_options import MergeDtype, check_mergeable
 from loraworks.export.merge_shards import Tensors, write_shards
-from loraworks.models.base import grow_vocabulary, load_base, model_class
+from loraworks.models.base import add_new_tokens, load_base, model_class
+from loraworks.models.devices import PRECISIONS
 from loraworks.models.hub import trusted
+from loraworks.models.imports import import_bitsandbytes
 from loraworks.models.vocabulary import load_config
 from loraworks.sizes import GIB
 
@@ -49,7 +52,7 @@ def merge(
     `dtype` is what the weights are stored in; `auto` is the base's type. After a run on a quantised base,
     the adapter is merged into that base dequantised. `between` is called between layers, and may raise.
     """
-    run, output = Description.read(Path(folder)), Path(output).resolve()
+    run, output = Description.read(Path(folder)), Path(output).expanduser().resolve()
     check_mergeable(run.method)
     if dtype != "auto" and dtype not in _TYPES:
         raise SpecError(f'dtype should be auto, fp32, bf16 or fp16, but it is "{dtype}".', "dtype")
@@ -69,43 +72,44 @@ def _copy_all_but_the_adapter(run: Description, target: Path) -> None:
     """The tokenizer, the chat template and any heads."""
     without = shutil.ignore_patterns("adapter_*", "README.md", ".*")
     shutil.copytree(run.folder, target, ignore=without, copy_function=shutil.copyfile)
-    described = json.loads((target / outputs.DESCRIPTION).read_bytes())
-    outputs.write_json(target / outputs.DESCRIPTION, described | {"method": "full", "quantization": "none"})
+    run.model_copy(update={"method": "full", "quantization": "none"}).write(target)
 
 
 def _write_model(
     run: Description, target: Path, dtype: str, max_shard_bytes: int, between: Callable[[], None]
 ) -> tuple[dict[str, Any], torch.Tensor, torch.Tensor]:
     """Returns what was written, the check's ids and what the adapter makes of them."""
-    config = load_config(run.base_model)
-    model, stand_ins = load_base(run.base_model, config, _CPU, "auto"), {}
+    vocabulary = trained_vocabulary(run)
+    model = load_base(run.base_model, vocabulary.config, _CPU, "auto")
+    stand_ins: StandIns = {}
     if dtype == "auto":
         dtype = next((name for name, kind in _TYPES.items() if kind == model.dtype), "fp32")
     if run.quantization != "none":
-        trained_in = _TYPES.get(run.mixed_precision, torch.float32)
-        stand_ins = dequantizers(model, load_base(run.base_model, config, _CPU, trained_in, run.quantization))
-    grow_vocabulary(model, run.vocabulary_size)
-    new_tokens = _attach(model, run.folder)
+        trained_in = PRECISIONS[run.mixed_precision]
+        stand_ins = dequantizers(
+            model, load_base(run.base_model, vocabulary.config, _CPU, trained_in, run.quantization)
+        )
+    add_new_tokens(model, vocabulary)
+    _attach(model, run.folder)
     layers = Layers(model, stand_ins)
 
-    ids = torch.linspace(0, run.vocabulary_size - 1, _CHECKED_TOKENS).long()
-    ids[: len(new_tokens)] = torch.tensor(new_tokens, dtype=torch.long)
+    spread = torch.linspace(0, run.vocabulary_size - 1, _CHECKED_TOKENS).long().tolist()
+    ids = torch.tensor([*spread, *run.new_tokens][: 2 * _CHECKED_TOKENS])
     expected = layers.outputs(ids, between)
     written = write_shards(_merged(model, layers, _TYPES[dtype], between), target, max_shard_bytes)
     _save_configs(model, _TYPES[dtype], target)
     return {"dtype": dtype, "dequantized": bool(stand_ins), **written}, ids, expected
 
 
-def _attach(model: Any, folder: Path) -> list[int]:
-    """Puts the adapter's layers into the model, and returns a few of the tokens whose rows it trains."""
+def _attach(model: Any, folder: Path) -> None:
+    """Puts the adapter's layers into the model itself."""
+    import_bitsandbytes()
     with warnings.catch_warnings(action="ignore"):
         adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=True, torch_device="cpu").eval()
         # PEFT has rounded trained biases and whole modules to the base's type.
         for parameter in adapted.parameters():
             parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
         set_peft_model_state_dict(adapted, load_file(folder / outputs.ADAPTER_WEIGHTS))
-    rows = adapted.active_peft_config.trainable_token_indices or []
-    return list(next(iter(rows.values())) if isinstance(rows, dict) else rows)[: _CHECKED_TOKENS // 4]
 
 
 def _merged(model: Any, layers: Layers, dtype: torch.dtype, between: Callable[[], None]) -> Tensors:
@@ -171,8 +175,9 @@ def _save_configs(model: Any, dtype: torch.dtype, target: Path) -> None:
     config.save_pretrained(target)
     if model.can_generate():  # the base's way of sampling, and the run's ends of a turn
         settings = model.generation_config
-        settings.eos_token_id = GenerationConfig.from_pretrained(target).eos_token_id or settings.eos_token_id
-        settings.to_json_file(target / "generation_config.json")
+        if (file := target / GENERATION_CONFIG_NAME).exists():
+            settings.eos_token_id = json.loads(file.read_bytes()).get("eos_token_id", settings.eos_token_id)
+        settings.to_json_file(file)
 
 
 def _check(
