@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from loraworks.spec import Group, Size, Whole
+from loraworks.spec.fields import Group, Size, Whole
 
 
 class NewKey(Group):
