@@ -11,6 +11,7 @@ from loraworks.spec import Spec
 
 if TYPE_CHECKING:
     from loraworks.export.loading import load
+    from loraworks.export.merge import merge
     from loraworks.run import plan, train, train_module
 
 __all__ = [
@@ -21,13 +22,20 @@ __all__ = [
     "Spec",
     "SpecError",
     "load",
+    "merge",
     "plan",
     "train",
     "train_module",
 ]
 
 # These need torch, which takes seconds to import and which the API process must never load.
-_LATE = {"load": "export.loading", "plan": "run", "train": "run", "train_module": "run"}
+_LATE = {
+    "load": "export.loading",
+    "merge": "export.merge",
+    "plan": "run",
+    "train": "run",
+    "train_module": "run",
+}
 
 
 def __getattr__(name: str) -> Any:
