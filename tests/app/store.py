@@ -18,10 +18,14 @@ def offer(*gibs, mig=False, cards="GPU"):
     return Offer(name, [*gpus, Device(f"CPU-{name}", "cpu", "x86_64", 2**33, 0)])
 
 
-def complete(service, project):
-    """As a worker would leave it, but with no files."""
+def complete(service, project, folder=None):
+    """As a worker would leave it."""
     with Store(service.home, service.environment.get("LORAWORKS_DATABASE_URL")) as store:
-        done = update(Job).where(Job.project_id == project, Job.kind == "train").values(state="completed")
+        done = (
+            update(Job)
+            .where(Job.project_id == project, Job.kind == "train")
+            .values(state="completed", folder=folder)
+        )
         store.do(lambda session: session.execute(done))
     return project
 

@@ -89,12 +89,12 @@ def test_mlflow_goes_on_with_the_same_run_from_another_folder(tmp_path, monkeypa
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     from loraworks.trackers.mlflow import MlflowClient, send
 
-    # The first attempt is made in this process, which saves importing MLflow once more.
-    write_metrics(tmp_path / "first", 4)
-    (feed := Feed("run-1", tmp_path / "first", spec().model_dump(mode="json"))).completed.set_result(False)
-    send(feed)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/first/mlflow/mlflow.db")
-    assert attempt(tmp_path / "second", ["mlflow"], 2, 5) == []
+    # In this process, since importing MLflow takes seconds.
+    for folder, steps in ((tmp_path / "first", 4), (tmp_path / "second", 5)):
+        write_metrics(folder, steps)
+        (feed := Feed("run-1", folder, spec().model_dump(mode="json"))).completed.set_result(steps == 5)
+        send(feed)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/first/mlflow/mlflow.db")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["first", "second"]
     client = MlflowClient()
     (run,) = client.search_runs([client.get_experiment_by_name("loraworks").experiment_id])

@@ -1,16 +1,17 @@
 """What follows training, through a real API, worker and trainer."""
 
+import json
+
 import pytest
 import torch
 from peft import PeftModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
-from app.cli.submitting import Api
+import loraworks
 from app.store import jobs
-from loraworks.spec import Spec
 from tests import tiny
-from tests.app.store import Store
+from tests.app.store import Store, complete
 from tests.service import Service, eventually, refusal
 
 
@@ -37,25 +38,16 @@ def exam(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def trained(service, settings, exam, tmp_path_factory):
-    """A submitted project, its report and its download. Its uploads have since been deleted."""
-    more = {
-        "max_steps": 3,
-        "report_to": ["tensorboard"],
-        "evaluations": [{"kind": "perplexity", "path": exam}],
-    }
-    api, folder = Api(service.url), tmp_path_factory.mktemp("download")
-    report = api.wait(project := api.start(Spec.parse(settings | more)))
-    api.download(project, folder)
-    uploads = service.http.get("/datasets").json()["data"]
-    assert [service.http.delete(f"/datasets/{upload['id']}").status_code for upload in uploads] == [204, 204]
+def trained(service, settings, exam):
+    """A project whose data has been deleted, its report and its folder. Training it here saves a process."""
+    upload = service.http.post("/datasets", files={"file": ("a.txt", b"Tea.")}).json()["id"]
+    gone = {"dataset_path": None, "dataset_id": upload, "evaluations": [{"kind": "perplexity", "id": upload}]}
+    folder = service.home / "storage/projects" / (project := service.create(settings | gone)) / "1-1"
+    more = {"max_steps": 3, "evaluations": [{"kind": "perplexity", "path": exam}]}
+    report = loraworks.train(settings | more, folder)
+    complete(service, project, folder.name)
+    assert service.http.delete(f"/datasets/{upload}").status_code == 204
     return project, report, folder
-
-
-def test_a_trackers_files_are_among_the_artifacts(trained):
-    *_, folder = trained
-    events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("loss")
-    assert [event.value for event in events] == pytest.approx(tiny.losses(folder))
 
 
 def test_an_evaluation_repeats_the_reports_with_no_training_data(service, trained, exam):
@@ -91,8 +83,17 @@ def test_a_merged_model_is_an_artifact_that_counts_until_it_is_deleted(service, 
     assert not list(service.home.rglob("model.safetensors"))
 
 
-def test_a_project_starts_from_anothers_adapter(service, trained, settings):
-    project, report, _ = trained
-    service.wait(heir := service.run(settings | {"initial_project": project, "max_steps": 1}), "completed")
-    continued = service.http.get(f"/projects/{heir}/artifacts/report.json").json()
-    assert continued["eval_loss_before"] == pytest.approx(report["eval_loss_after"], rel=1e-5)
+def test_a_submitted_project_starts_from_anothers_adapter(
+    service, trained, settings, exam, command, tmp_path
+):
+    project, earlier, _ = trained
+    more = {"initial_project": project, "max_steps": 2, "report_to": ["tensorboard"]}
+    more["evaluations"] = [{"kind": "perplexity", "path": exam}]
+    (config := tmp_path / "job.yaml").write_text(json.dumps(settings | more))
+    done = command("submit", config, "--url", service.url, "--output", folder := tmp_path / "run")
+    report = json.loads((folder / "report.json").read_bytes())
+    assert report["eval_loss_before"] == pytest.approx(earlier["eval_loss_after"], rel=1e-5)
+    assert report["spec"]["evaluations"][0]["id"].startswith("file-")
+    assert f"{report['evaluations'][0]['result']['value']:.4g}" in done.err
+    events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in events] == pytest.approx(tiny.losses(folder))
