@@ -90,11 +90,22 @@ def with_peft(model: Any, rows: Rows, timer: Timer) -> list[float]:
     return losses
 
 
+def as_pair(sides: Any) -> dict[str, list[int]]:
+    chosen, rejected = ([label for label in side["labels"] if label != -100] for side in sides)
+    start = [label != -100 for label in sides[0]["labels"]].index(True)
+    return {"prompt_ids": sides[0]["input_ids"][:start], "chosen_ids": chosen, "rejected_ids": rejected}
+
+
 def with_trl(model: Any, rows: Rows, timer: Timer, output: Path) -> list[float]:
     from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-    settings = SFTConfig(
+    class TokenizedDPOTrainer(DPOTrainer):
+        def _prepare_dataset(self, dataset: Any, *others: Any) -> Any:
+            return dataset
+
+    pairs = JOB["trainer"] == "trl_dpo"
+    settings = (DPOConfig if pairs else SFTConfig)(
         output_dir=str(output),
         per_device_train_batch_size=JOB["at_once"],
         gradient_accumulation_steps=JOB["per_step"] // JOB["at_once"],
@@ -111,8 +122,13 @@ def with_trl(model: Any, rows: Rows, timer: Timer, output: Path) -> list[float]:
         report_to="none",
         disable_tqdm=True,
     )
-    tokenizer, data = AutoTokenizer.from_pretrained(JOB["base_model"]), Dataset.from_list(rows)
-    trainer = SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[timer])
+    tokenizer, data = (
+        AutoTokenizer.from_pretrained(JOB["base_model"]),
+        Dataset.from_list(list(map(as_pair, rows)) if pairs else rows),
+    )
+    trainer = (TokenizedDPOTrainer if pairs else SFTTrainer)(
+        model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[timer]
+    )
     trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 

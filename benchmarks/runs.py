@@ -9,10 +9,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import torch
+
+from loraworks.models.devices import PRECISIONS, choose_precision
+from loraworks.spec import Spec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAP_BYTES = 8 * 10**9
@@ -62,6 +67,10 @@ def _run(command: list[str], job: Mapping[str, Any], environment: Mapping[str, s
     return Run(seconds, losses, peak, time.monotonic() - started, report)
 
 
+def slower(run: Run, seconds: float) -> Run:
+    return replace(run, seconds=[each + seconds for each in run.seconds])
+
+
 def ours(spec: Mapping[str, Any], **environment: str) -> Run:
     return _run([*LORAWORKS, "train", "JOB", "--output"], spec, environment)
 
@@ -94,10 +103,12 @@ def sequences(spec: Mapping[str, Any], path: str, count: int) -> list[dict[str, 
 
 
 def same_job(spec: Mapping[str, Any], trainer: str) -> dict[str, Any]:
-    """For a peer, tuned for a CPU: bf16 weights, no checkpointing, and one example at a time."""
+    """For a peer, tuned for a CPU: bf16 weights if it has bf16, no checkpointing, and one example at a time."""
+    device = spec.get("device", "cpu")
+    dtype = PRECISIONS[choose_precision(Spec.parse(spec), torch.device(device))]
     rows = sequences(spec, spec["dataset_path"], spec["batch_size"] * spec["max_steps"])
     sizes = {"per_step": spec["batch_size"], "at_once": 1, "steps": spec["max_steps"]}
-    where = {"base_model": spec["base_model"], "device": spec.get("device", "cpu"), "dtype": "bfloat16"}
+    where = {"base_model": spec["base_model"], "device": device, "dtype": str(dtype).removeprefix("torch.")}
     return {"trainer": trainer, "rows": rows} | sizes | where
 
 

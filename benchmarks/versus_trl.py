@@ -62,7 +62,7 @@ def speed(name: str, spec: dict[str, Any]) -> None:
     report = results["loraworks"].report
     print(f"{report['tokens']:,} tokens; passes of up to {report['plan']['micro_batch_tokens']}.")
     rate, step = (
-        matmul_rate(torch.bfloat16),
+        matmul_rate(getattr(torch, job["dtype"])),
         needed_flops(job["rows"][spec["batch_size"] :], spec["batch_size"]),
     )
     share = step / statistics.mean(results["loraworks"].seconds) / rate

@@ -131,7 +131,9 @@ class Outputs:
                 )
 
 
-def settle_heads(heads: Sequence[Head], training: list[Tallied], held_out: list[Tallied]) -> list[Outputs]:
+def settle_heads(
+    heads: Sequence[Head], training: Sequence[Tallied], held_out: Sequence[Tallied]
+) -> list[Outputs]:
     settled = []
     for head in heads:
         counts: Counter[str] = Counter()
@@ -157,7 +159,7 @@ def settle_heads(heads: Sequence[Head], training: list[Tallied], held_out: list[
                 "there is nothing to tell apart. Add rows with another.",
                 f"heads.{head.name}",
             )
-        for name, tally in training + held_out:
+        for name, tally in (*training, *held_out):
             outputs.refuse_strangers(name, tally["labels"].get(head.name, ()))
         settled.append(outputs)
     return settled

@@ -271,7 +271,7 @@ def check_data(spec: DataSpec, uploads: Uploads, seconds: float, without: Contai
         settle_heads(spec.heads, whole[:count], whole[count:])
 
 
-def holds_preferences(spec: DataSpec, datasets: list[Tallied]) -> bool:
+def holds_preferences(spec: DataSpec, datasets: Sequence[Tallied]) -> bool:
     """Pairs are a task of their own, so they are refused beside other rows and beside heads."""
     found = {shape.startswith("preference"): name for name, tally in datasets for shape in tally["shapes"]}
     if True in found and (False in found or spec.heads):

@@ -155,7 +155,7 @@ class FileMeasure:
             wanted, given = example.extras["targets"][head.name], answers[index] if answers else None
             pairs = [(wanted, given)]
             if head.level == "token":
-                by_position = dict(zip(example.extras["words"], given, strict=True)) if answers else {}
+                by_position = dict(zip(example.extras["words"], given, strict=True)) if given else {}
                 pairs = [(label, by_position.get(at)) for at, label in wanted]
             sets = [
                 ({*w} if several else {w}, {guess} if g is None else {*g} if several else {g})

@@ -193,9 +193,9 @@ class Spec(DataSpec):
     def _check_adapter(self) -> Self:
         for name in filter(self.differs, _ADAPTER_ONLY if self.method == "full" else ()):
             raise FieldError(name, "cannot go with method=full, which has no adapter. Leave one out.")
-        if self.parallelism == "fsdp" and (name := self.unshardable()):
+        if self.parallelism == "fsdp" and (whole := self.unshardable()):
             raise FieldError(
-                name, "cannot go with parallelism=fsdp, which shards plain, frozen weights. Use ddp."
+                whole, "cannot go with parallelism=fsdp, which shards plain, frozen weights. Use ddp."
             )
         if self.initial_adapter and self.initial_project:
             raise FieldError("initial_adapter", "and initial_project cannot go together. Keep one.")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -152,6 +153,7 @@ class TextTask(Task):
         if not (preference := self._preference):
             return {}
         preference.reference = kept.get("reference", preference.reference).clone()
+        self._reference_seconds = float(kept.get("seconds", 0))
         unknown = preference.reference.isnan().tolist()
 
         def leads(piece: list[Example]) -> Sums:
@@ -160,9 +162,11 @@ class TextTask(Task):
 
         if missing := [number for number in numbers() if unknown[number]]:
             log.info("Working out the reference of %d pairs.", len(missing))
+            started = time.monotonic()
             for number, lead in summing(missing, leads).items():
                 preference.reference[int(number)] = lead
-        return {"reference": preference.reference}
+            self._reference_seconds += time.monotonic() - started
+        return {"reference": preference.reference, "seconds": torch.tensor(self._reference_seconds)}
 
     def set_checkpointing(self, layers: int) -> None:
         set_checkpointing(unwrapped(self.model), layers)
@@ -173,6 +177,7 @@ class TextTask(Task):
         found: dict[str, Any] = {
             f"perplexity_{when}": result[f"held_out_{when}"].get("perplexity") for when in ("before", "after")
         }
+        found |= {"reference_seconds": self._reference_seconds} if self._preference else {}
         found |= self._comparison.run(subject, reporting)
         reporting.update(phase="exporting")
         subject.plain.activate()
