@@ -29,7 +29,7 @@ def tested(api: Api, project: str, path: Path) -> str:
         raise SystemExit(job["error_message"])
     (found,) = job["result"]["evaluations"]
     shown = ["{value:.2%} ({low:.2%} to {high:.2%})".format(**found[side]) for side in ("result", "base")]
-    return f"On {found['examples']:,} test rows, {found['measure']} is {shown[0]}; the commonest label's is {shown[1]}."
+    return f"On {found['examples']:,} test rows: {found['measure']} {shown[0]}; commonest label {shown[1]}."
 
 
 def trained(api: Api, settings: dict[str, Any]) -> tuple[str, dict[str, float]]:

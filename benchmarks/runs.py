@@ -103,7 +103,7 @@ def sequences(spec: Mapping[str, Any], path: str, count: int) -> list[dict[str, 
 
 
 def same_job(spec: Mapping[str, Any], trainer: str) -> dict[str, Any]:
-    """For a peer, tuned for a CPU: bf16 weights if it has bf16, no checkpointing, and one example at a time."""
+    """For a peer, tuned for a CPU: bf16 weights if it has bf16, no checkpointing, one example at a time."""
     device = spec.get("device", "cpu")
     dtype = PRECISIONS[choose_precision(Spec.parse(spec), torch.device(device))]
     rows = sequences(spec, spec["dataset_path"], spec["batch_size"] * spec["max_steps"])

@@ -1,8 +1,6 @@
 """A step's time and the peak of memory, loraworks at its defaults against hand-tuned TRL.
 
-    python -m benchmarks.versus_trl DATA [gsm8k] [banking77] [wikitext] [no-bf16] [quality]
-
-Needs `pip install ".[bench]"`.
+python -m benchmarks.versus_trl DATA [gsm8k] [banking77] [wikitext] [no-bf16] [quality]
 """
 
 import argparse

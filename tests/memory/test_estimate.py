@@ -1,11 +1,14 @@
 """Plans from a configuration alone."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoConfig
 
 import loraworks
 from loraworks import Spec
+from loraworks.config_file import read_config
 from loraworks.fast.lora import join_weights
 from loraworks.fast.path import FastPath, PlainPath
 from loraworks.memory.tracing import trace
@@ -50,6 +53,18 @@ def test_a_32b_model_is_planned_with_no_weights_and_a_suggestion_saves_what_it_s
     assert lean["expected_seconds"] > plan["expected_seconds"]
 
 
+def test_the_32b_qlora_example_is_sized_from_its_config(large):
+    job = read_config(Path("examples/qlora_32b.yaml")) | {"base_model": large["base_model"]}
+    plan = loraworks.plan(job, device_memory="32GiB")
+    assert plan["fits"]
+    assert plan["memory_by_part"]["weights"] == pytest.approx(0.517 * 31.0e9 + 2 * 1.5e9, rel=0.07)
+    unrounded = loraworks.plan(job | {"quantization": "none"}, device_memory="32GiB")
+    saved = unrounded["memory_by_part"]["weights"] - plan["memory_by_part"]["weights"]
+    assert not unrounded["fits"]
+    assert unrounded["suggestions"][0].items() >= {"setting": "quantization", "value": "4bit"}.items()
+    assert unrounded["suggestions"][0]["saves_bytes"] == pytest.approx(saved, rel=0.03)
+
+
 def test_a_model_too_large_for_one_device_fits_sharded(large):
     assert not loraworks.plan(large, device_memory="24GiB")["fits"]
     plan = loraworks.plan(large | {"num_devices": 8}, device_memory="24GiB")
@@ -69,7 +84,7 @@ def test_tracing_finds_what_a_real_layer_keeps(kind, fast):
         base = tiny.model(kind, num_hidden_layers=layers, layer_types=["full_attention"] * layers)
         base.set_attn_implementation("eager" if fast else "sdpa")
         join_weights(model := attach_adapter(spec, base, []))
-        path = FastPath(model, CurrentPass(0)) if fast else PlainPath(model, CurrentPass(0), torch.float32)
+        path = (FastPath if fast else PlainPath)(model, CurrentPass(0), torch.float32)
         path.activate()
         weights, saved = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
 

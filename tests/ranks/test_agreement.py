@@ -1,6 +1,7 @@
 """Two ranks over gloo, against one process."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import loraworks
+from loraworks.config_file import read_config
 from tests import tiny
 
 DDP, FSDP = {"parallelism": "ddp"}, {"parallelism": "fsdp"}
-VARIANTS = ["plain", "gpt2", "experts", "unpackable", "stored_in_bf16", "tuned", "best"]
+VARIANTS = ["plain", "gpt2", "experts", "unpackable", "stored_in_bf16", "tuned", "best", "heads", "pairs"]
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +42,11 @@ def jobs(job, folder):
         "tuned": job | {"micro_batch_tokens": "auto", "dropout": 0},
         "best": job | {"load_best_model_at_end": True},
         "bf16": job | {"mixed_precision": "bf16", "max_steps": 3},
+        "heads": read_config(Path("examples/heads.yaml"))
+        | {name: value for name, value in job.items() if name != "dataset_path"}
+        | {"new_tokens": ["sorry"], "max_steps": 3},
+        "pairs": job | {"dataset_path": "examples/ferry_pairs.jsonl", "max_steps": 3, "learning_rate": 0.001},
+        "full": job | {"method": "full", "rank": 16, "dropout": 0, "max_steps": 3, "learning_rate": 0.001},
         "constant": job | {"lr_scheduler": "constant"},
     }
 
@@ -52,6 +59,7 @@ def seen(job, jobs, folder, run_cases):
         "ddp": {"job": jobs["usual"]},
         "fsdp": {"job": jobs["usual"] | FSDP},
         **{name: {"job": jobs[name] | FSDP} for name in (*VARIANTS, "bf16")},
+        "full": {"job": jobs["full"]},
         "from_one": {"job": jobs["constant"] | FSDP},
         "pause": {"job": job | FSDP, "order": "pause"},
         "cancel": {"job": job | DDP, "order": "cancel"},
@@ -97,6 +105,10 @@ def test_other_models_and_settings_shard_too(seen, jobs, folder, assert_as_on_on
     assert report["fast_path"]["used"] == (name not in ("plain", "unpackable"))
     assert (report["exported_step"] < report["steps"]) == (name == "best")
     assert_as_on_one_device(jobs[name], folder / name)
+
+
+def test_two_ranks_train_a_whole_model_as_one_does(seen, jobs, folder, assert_as_on_one_device):
+    assert_as_on_one_device(jobs["full"], folder / "full")
 
 
 def test_a_sharded_base_is_cast_to_bf16(seen, jobs, folder, assert_as_on_one_device):

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from loraworks.data.examples import Example, sequences_of
 from loraworks.data.prepare import Prepared
 from loraworks.engine.reporting import Reporting
