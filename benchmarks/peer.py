@@ -127,7 +127,7 @@ def with_trl(model: Any, rows: Rows, timer: Timer, output: Path) -> list[float]:
         Dataset.from_list(list(map(as_pair, rows)) if pairs else rows),
     )
     trainer = (TokenizedDPOTrainer if pairs else SFTTrainer)(
-        model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[timer]
+        model, args=settings, train_dataset=data, processing_class=tokenizer, callbacks=[timer]
     )
     trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
