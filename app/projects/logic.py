@@ -162,6 +162,9 @@ def _changed(project: Project, changes: dict[str, Any]) -> Spec:
     ]
     if state == "paused":
         fixed = spec.conflicts_with(project.spec) + [name for name in fixed if "dataset" in name]
+        # Files are copied for the workers when a project starts, and not when it is resumed.
+        if {each.path for each in spec.evaluations if each.path} - {each.path for each in before.evaluations}:
+            fixed.append("evaluations")
     if fixed and state not in ("created", "failed", "cancelled"):
         advice = (
             "Create a new project." if state == "completed" else "Cancel it first, or create a new project."

@@ -16,8 +16,10 @@ def send(feed: Feed) -> None:
     mode = os.environ.get("WANDB_MODE") or ("online" if online else "offline")
     home = Path(os.environ.get("WANDB_DIR") or feed.output)
     home.mkdir(parents=True, exist_ok=True)
+    for left_by_a_kill in home.glob(f".{feed.id}-*"):
+        outputs.remove(left_by_a_kill)
     # Hidden, since its debug logs are not for those who download a run's files.
-    with tempfile.TemporaryDirectory(prefix=".wandb-", dir=home) as scratch:
+    with tempfile.TemporaryDirectory(prefix=f".{feed.id}-", dir=home) as scratch:
         run = wandb.init(
             id=feed.id,
             name=feed.name,

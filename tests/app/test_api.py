@@ -116,6 +116,8 @@ def test_what_can_change_depends_on_the_status(service, settings):
     service.act(project, "pause")
     assert patch(memory_limit="2GiB").json()["memory_limit"] == 2**31
     assert refusal(patch(rank=2), 409)["param"] == "rank"
+    by_path = [{"kind": "perplexity", "path": settings["dataset_path"]}]
+    assert refusal(patch(evaluations=by_path), 409)["param"] == "evaluations"
 
 
 def test_uploads_are_stored_once_by_hash_and_kept_while_in_use(service, settings):

@@ -29,29 +29,9 @@ CASES = {
         True,
     ),
     "gpt2": ("gpt2", {}, {"train_biases": "all", "alpha_pattern": {"c_fc": 3}}, True),
-    "experts": (
-        "mixtral",
-        {"num_key_value_heads": 2, "intermediate_size": 48, "num_local_experts": 4},
-        {},
-        False,
-    ),
-    "t5": (
-        "t5",
-        {"d_ff": 48, "d_kv": 8, "num_decoder_layers": 2, "decoder_start_token_id": 0},
-        {"modules_to_save": ["lm_head"]},
-        False,
-    ),
+    "experts": ("mixtral", {}, {}, False),
+    "t5": ("t5", {}, {"modules_to_save": ["lm_head"]}, False),
 }
-
-
-AUTO = {"t5": AutoModelForSeq2SeqLM, "bert": AutoModel}
-
-
-def save_base(folder, kind, **changes):
-    torch.manual_seed(0)
-    AUTO.get(kind, AutoModelForCausalLM).from_config(tiny.config(kind, **changes)).save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture
@@ -85,9 +65,9 @@ def weights(folder):
 
 @pytest.mark.parametrize(("kind", "config", "changes", "tied"), CASES.values(), ids=CASES)
 def test_a_merged_model_gives_the_adapters_logits(train, tmp_path, kind, config, changes, tied):
-    run = train(base := save_base(tmp_path / "base", kind, **config), **changes)
+    run = train(base := tiny.save_model(tmp_path / "base", kind, **config), **changes)
     result = merge(run, merged := tmp_path / "merged", max_shard_bytes=60_000)
-    auto = AUTO.get(kind, AutoModelForCausalLM)
+    auto = AutoModelForSeq2SeqLM if kind == "t5" else AutoModelForCausalLM
     model, reference = auto.from_pretrained(merged), auto.from_pretrained(base)
     untrained, size = outputs(reference), len(tokenizer := AutoTokenizer.from_pretrained(merged))
     if "new_tokens" in changes:
@@ -139,7 +119,7 @@ def test_a_bf16_base_is_merged_in_fp32_and_rounded_once(train, tmp_path, command
 def test_a_merged_encoder_keeps_its_heads(train, tmp_path):
     rows = [{"text": f"the {word} leaves", "long": len(word) > 3} for word in tiny.WORDS]
     run = train(
-        base := save_base(tmp_path / "base", "bert", intermediate_size=48),
+        base := tiny.save_model(tmp_path / "base", "bert"),
         dataset_path=tiny.write_jsonl(tmp_path / "rows.jsonl", rows),
         heads=[{"name": "long", "kind": "classification", "column": "long"}],
     )
