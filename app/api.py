@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
+from app.dashboard.routes import add_dashboard
 from app.datasets.routes import router as datasets
 from app.guards import Guards
 from app.jobs.routes import router as jobs
@@ -12,6 +13,7 @@ from app.operations.routes import router as operations
 from app.plans.routes import router as plans
 from app.projects.results import router as results
 from app.projects.routes import router as projects
+from app.projects.streams import Streams
 from app.responses import ERROR_RESPONSES, add_error_handlers
 from app.store.upkeep import Store
 
@@ -36,10 +38,11 @@ def create_app(store: Store) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.store = store
+    app.state.store, app.state.streams = store, Streams(store)
     app.add_middleware(Guards, store=store)
     add_error_handlers(app)
     for router in (projects, results, jobs, datasets, plans, keys):
         app.include_router(router, prefix="/api/v1", responses=ERROR_RESPONSES)
     app.include_router(operations)
+    add_dashboard(app)
     return app

@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.context import Caller
+from app.dashboard.routes import STATIC
 from app.keys import logic as keys
 from app.responses import error_response
 from app.store.tables import NO_KEY
@@ -15,7 +16,7 @@ from app.store.upkeep import Store
 from loraworks.errors import ForbiddenError, LoraworksError, TooLargeError, UnauthorizedError
 from loraworks.sizes import KIB, MIB, format_size
 
-OPEN_PATHS = ("/healthz", "/readyz", "/docs", "/openapi.json")
+OPEN_PATHS = ("/", "/healthz", "/readyz", "/docs", "/openapi.json")
 MAX_JSON_BYTES = 4 * MIB
 MULTIPART_ROOM = 16 * KIB
 
@@ -48,7 +49,7 @@ class Guards:
         raise UnauthorizedError("The key is unknown or revoked. Ask the service's operator for another.")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
+        if scope["type"] != "http" or scope["path"] in OPEN_PATHS or scope["path"].startswith(STATIC):
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         if scope["path"] == "/api/v1/datasets":

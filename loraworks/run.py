@@ -182,6 +182,10 @@ def _run(
             format_size(plan.peak_memory_bytes),
             plan.reason,
         )
+        if ranks.first:
+            outputs.write_json(
+                output / outputs.PLAN, {"format_version": REPORT_FORMAT, **loaded.describe(plan)}
+            )
 
         stepper = Stepper(setup.spec, loaded.task, loaded.meter, ranks, plan)
         identity = {

@@ -74,7 +74,7 @@ def serve(host: str, port: int, with_worker: bool) -> None:
         worker = _EmbeddedWorker() if with_worker else None
         _start_upkeep(store)
         log.info(
-            "loraworks is at %s (reference: %s/docs). Its files are in %s", url, url, store.storage.shown("")
+            "loraworks is at %s (open it in a browser). Its files are in %s", url, store.storage.shown("")
         )
         yield
         if worker:
@@ -85,7 +85,9 @@ def serve(host: str, port: int, with_worker: bool) -> None:
     gc.freeze()  # a full collection of everything imported would stall a poll
     with suppress(KeyboardInterrupt):
         config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5)
-        uvicorn.Server(config).run([listener])
+        server = uvicorn.Server(config)
+        app.state.streams.closing = lambda: server.should_exit
+        server.run([listener])
 
 
 class _EmbeddedWorker:

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from app.context import Caller
 from app.keys.schemas import NewKey
 from app.store.database import Database, lock, now
-from app.store.tables import Key
+from app.store.tables import NO_KEY, Key
 from loraworks.errors import ConflictError, NotFoundError
 
 _LIVE = Key.revoked_at.is_(None)
@@ -62,6 +62,14 @@ def caller_with(database: Database, secret: str) -> Caller | None:
     with database.connect() as connection:
         row = connection.execute(_CALLER, {"sha256": _hashed(secret)}).first()
     return Caller(*row) if row else None
+
+
+def still_valid(database: Database, ids: set[str]) -> set[str]:
+    """Those of some callers who would be let in again now."""
+    with database.connect() as connection:
+        if connection.scalar(_ANY) is None:
+            return ids & {NO_KEY}
+        return set(connection.scalars(select(Key.id).where(Key.id.in_(ids), _LIVE)))
 
 
 def all_keys(session: Session) -> list[Key]:

@@ -89,6 +89,14 @@ def create(context: Context, spec: Spec, idempotency_key: str | None) -> dict[st
         return shown(context, session, [project])[0]
 
 
+def clone(
+    context: Context, project_id: str, changes: dict[str, Any], idempotency_key: str | None
+) -> dict[str, Any]:
+    with context.database.read() as session:
+        spec = _with(find(context, session, project_id), changes)
+    return create(context, spec, idempotency_key)
+
+
 def change(context: Context, project_id: str, changes: dict[str, Any]) -> dict[str, Any]:
     with context.database.read() as session:
         checked = _changed(find(context, session, project_id), changes)
@@ -100,7 +108,7 @@ def change(context: Context, project_id: str, changes: dict[str, Any]) -> dict[s
         if set(changes) - _ALWAYS_FREE:
             _store_spec(context, session, project, spec)
         else:
-            project.spec = spec.model_dump(mode="json")
+            _set_spec(project, spec)
         project.job.nice = -spec.priority
         return shown(context, session, [project])[0]
 
@@ -149,12 +157,15 @@ def start(context: Context, project_id: str) -> dict[str, Any]:
     return result
 
 
-def _changed(project: Project, changes: dict[str, Any]) -> Spec:
+def _with(project: Project, changes: dict[str, Any]) -> Spec:
     """A null puts a setting back to its default."""
-    before, state = Spec.parse(project.spec), project.job.state
-    spec = Spec.parse(
+    return Spec.parse(
         {k: v for k, v in (project.spec | changes).items() if v is not None or k not in Spec.model_fields}
     )
+
+
+def _changed(project: Project, changes: dict[str, Any]) -> Spec:
+    before, spec, state = Spec.parse(project.spec), _with(project, changes), project.job.state
     fixed = [
         name
         for name in Spec.model_fields
@@ -173,9 +184,14 @@ def _changed(project: Project, changes: dict[str, Any]) -> Spec:
     return spec
 
 
+def _set_spec(project: Project, spec: Spec) -> None:
+    project.spec, project.initial_project = spec.model_dump(mode="json"), spec.initial_project
+    project.search_text = "\n".join((project.id, spec.name or "", spec.base_model)).casefold()
+
+
 def _store_spec(context: Context, session: Session, project: Project, spec: Spec) -> None:
     inputs.initial_project(session, spec, context.caller.only)
-    project.spec, project.initial_project = spec.model_dump(mode="json"), spec.initial_project
+    _set_spec(project, spec)
     session.flush()
     session.execute(delete(ProjectDataset).where(ProjectDataset.project_id == project.id))
     for upload in inputs.uploads_of(session, spec, "train", context.caller.only):

@@ -1,6 +1,6 @@
 """How far jobs are. Polls are most of an API's work, so this path uses no session."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, select
@@ -8,15 +8,20 @@ from sqlalchemy.orm import Session
 
 from app.context import Context
 from app.store import queue
+from app.store.database import Database
 from app.store.tables import Job, Project
 from app.store.workers import Capacity
 
 _FIELDS = "id state progress attempt stop_request error_code error_message nice queued_at".split()
 _NEEDS = Job.device, Job.num_devices, Job.needed_bytes
-_POLL = (
+_JOBS = (
     select(Project.owner, *(getattr(Job, name) for name in _FIELDS), *_NEEDS)
     .join(Job, Job.id == Project.job_id)
-    .where(Project.id == bindparam("id"), Job.kind == "train")
+    .where(Job.kind == "train")
+)
+_POLL = _JOBS.where(Project.id == bindparam("id"))
+_WATCH = _JOBS.add_columns(Job.project_id, Job.folder, Job.stored_bytes).where(
+    Project.id.in_(bindparam("ids", expanding=True))
 )
 
 
@@ -24,6 +29,13 @@ def of_project(context: Context, project_id: str) -> dict[str, Any] | None:
     with context.database.connect() as connection:
         row = connection.execute(_POLL, {"id": project_id}).first()
         return of_jobs(connection, [row])[0] if row and context.caller.only in (None, row.owner) else None
+
+
+def of_projects(database: Database, project_ids: Collection[str]) -> list[tuple[Any, dict[str, Any]]]:
+    """Each one's row and progress, whoever owns it."""
+    with database.connect() as connection:
+        rows = connection.execute(_WATCH, {"ids": list(project_ids)}).all()
+        return list(zip(rows, of_jobs(connection, rows), strict=True))
 
 
 def of_jobs(session: Session | Connection, jobs: Sequence[Any]) -> list[dict[str, Any]]:

@@ -10,7 +10,9 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from app.context import Context, Service
-from app.projects import logic, schemas
+from app.projects import curves, logic, schemas
+from app.projects.archives import zipped
+from app.projects.lines import blocks
 from app.responses import Page, answers_with
 from app.store import jobs, places
 from loraworks import outputs
@@ -20,6 +22,7 @@ from loraworks.sizes import MIB
 router = APIRouter(prefix="/projects/{id}", tags=["results"])
 
 _LOG_BYTES = 8 * MIB
+_BYTES = "application/octet-stream"
 _AS_SENT = {"X-Content-Type-Options": "nosniff"}
 
 
@@ -46,11 +49,15 @@ def _artifacts(context: Context, project_id: str, under: str | None = None) -> d
     return found
 
 
-def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    rest = b""
-    for piece in pieces:
-        *lines, rest = (rest + piece).split(b"\n")
-        yield from lines
+def _metrics(context: Context, project_id: str) -> Iterator[bytes]:
+    place = _place(context, project_id)
+    return blocks(context.storage.pieces(f"{place}/{outputs.METRICS}") if place else iter(()))
+
+
+def _download(name: str, pieces: Iterator[bytes], media_type: str, size: int | None = None) -> Response:
+    headers = _AS_SENT | {"Content-Disposition": f'attachment; filename="{quote(name)}"'}
+    headers |= {} if size is None else {"Content-Length": str(size)}
+    return StreamingResponse(pieces, headers=headers, media_type=media_type)
 
 
 @router.get("/metrics", response_model=Page[schemas.StepMetrics])
@@ -61,11 +68,23 @@ def get_metrics(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
 ) -> Any:
     """A line for each step so far."""
-    lines: list[bytes] = []
-    if place := _place(context, id):
-        pieces = context.storage.pieces(f"{place}/{outputs.METRICS}")
-        lines = list(islice(_whole_lines(pieces), after, after + limit + 1))
+    every = (line for block in _metrics(context, id) for line in block.splitlines())
+    lines = list(islice(every, after, after + limit + 1))
     return {"data": [json.loads(line) for line in lines[:limit]], "has_more": len(lines) > limit}
+
+
+@router.get("/metrics.csv", **answers_with("text/csv"))
+def download_metrics(id: str, context: Service) -> Response:
+    """The same for a spreadsheet: a row for each step so far."""
+    return _download("metrics.csv", curves.as_csv(curves.table_of(_metrics(context, id))), "text/csv")
+
+
+@router.get("/curves", response_model=schemas.Curves)
+def get_curves(
+    id: str, context: Service, points: Annotated[int, Query(ge=4, le=10_000)] = curves.POINTS
+) -> Any:
+    """Each metric, and `tokens_per_second`, thinned to at most `points` real steps that keep its spikes."""
+    return curves.thinned(curves.table_of(_metrics(context, id)), points)
 
 
 @router.get("/logs", **answers_with("text/plain"))
@@ -89,19 +108,18 @@ def list_artifacts(id: str, context: Service) -> Any:
     return {"data": [{"path": name, "size_bytes": size} for name, (_, size) in found], "has_more": False}
 
 
-@router.get("/artifacts/{path:path}", **answers_with("application/octet-stream"))
+@router.get("/artifacts/{path:path}", **answers_with(_BYTES))
 def download_artifact(id: str, path: str, context: Service) -> Response:
-    """One file, such as `lora_model.safetensors`, `report.json` or `adapter/adapter_config.json`."""
-    if not (found := _artifacts(context, id, path.partition("/")[0]).get(path)):
-        raise NotFoundError(
-            f'The project has no artifact "{path[:200]}". GET /api/v1/projects/{id}/artifacts lists them.',
-            "path",
-        )
-    place, size = found
-    name = quote(path.rpartition("/")[2])
-    headers = _AS_SENT | {
-        "Content-Length": str(size),
-        "Content-Disposition": f'attachment; filename="{name}"',
-    }
-    pieces = context.storage.pieces(place, 0, size)
-    return StreamingResponse(pieces, headers=headers, media_type="application/octet-stream")
+    """One file, such as `lora_model.safetensors`. A folder's name with `.zip` gives all that is in it."""
+    folder, name = path.removesuffix(".zip"), path.rpartition("/")[2]
+    found = _artifacts(context, id, folder.partition("/")[0])
+    if path in found:
+        place, size = found[path]
+        return _download(name, context.storage.pieces(place, 0, size), _BYTES, size)
+    above = path.removesuffix(name)
+    inside = {each.removeprefix(above): file for each, file in found.items() if each.startswith(f"{folder}/")}
+    if inside and folder != path:
+        return _download(name, zipped(context.storage, inside), _BYTES)
+    raise NotFoundError(
+        f'The project has no artifact "{path[:200]}". GET /api/v1/projects/{id}/artifacts lists them.', "path"
+    )

@@ -2,15 +2,18 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body
+from fastapi import APIRouter, Body, Header, Query, Request
+from fastapi.responses import StreamingResponse
 from sqlalchemy import select
 from sqlalchemy.orm import contains_eager
 from starlette.concurrency import run_in_threadpool
 
 from app.context import Service
 from app.projects import logic, progress, schemas
-from app.responses import After, IdempotencyKey, Limit, Page
-from app.store import jobs, paging
+from app.projects.events import Cursor
+from app.projects.streams import Streams
+from app.responses import After, IdempotencyKey, Limit, Page, answers_with
+from app.store import attempts, jobs, paging
 from app.store.tables import Job, Project
 from loraworks.spec import Spec
 
@@ -29,11 +32,17 @@ def create_project(
 
 @router.get("", response_model=Page[schemas.Project])
 def list_projects(
-    context: Service, status: jobs.State | None = None, after: After = None, limit: Limit = 100
+    context: Service,
+    status: jobs.State | None = None,
+    search: Annotated[str, Query(max_length=200, description="Part of a name, a model or an id.")] = "",
+    after: After = None,
+    limit: Limit = 100,
 ) -> Any:
     """The newest first."""
     query = select(Project).join(Project.job).options(contains_eager(Project.job)).where(Job.kind == "train")
     query = query.where(Job.state == status, context.caller.sees(Job)) if status else query
+    if search:
+        query = query.where(Project.search_text.contains(search.casefold(), autoescape=True))
     order = Job.project_number if status else None
     with context.database.read() as session:
         found, more = paging.page(session, Project, query, context.caller.sees(Project), after, limit, order)
@@ -59,6 +68,17 @@ def change_project(
     return logic.change(context, id, changes)
 
 
+@router.post("/{id}/clone", status_code=201, response_model=schemas.Project)
+def clone_project(
+    id: str,
+    context: Service,
+    changes: Annotated[dict[str, Any] | None, Body(examples=[{"rank": 32}])] = None,
+    idempotency_key: IdempotencyKey = None,
+) -> Any:
+    """Create a project with this one's spec, and any changes as `PATCH` takes them. It starts from step 0."""
+    return logic.clone(context, id, changes or {}, idempotency_key)
+
+
 @router.delete("/{id}", status_code=204)
 def delete_project(id: str, context: Service) -> None:
     """Delete a project that has no job running, with its checkpoints and results."""
@@ -72,6 +92,36 @@ async def get_progress(id: str, context: Service) -> Any:
     if found := await run_in_threadpool(progress.of_project, context, id):
         return found
     raise logic.not_found(id)
+
+
+@router.get("/{id}/events", **answers_with("text/event-stream"))
+async def stream_events(
+    id: str,
+    context: Service,
+    request: Request,
+    last_event_id: Annotated[
+        str | None, Header(alias="Last-Event-ID", description="Go on from here.")
+    ] = None,
+    seconds: Annotated[int, Query(ge=0, le=86_400, description="Close the stream after this long.")] = 3600,
+) -> StreamingResponse:
+    """Server-sent events: `curves`, `steps`, `log` and `progress`, and `end` once the project has ended."""
+    streams: Streams = request.app.state.streams
+    if not (sight := await streams.first_sight(id, context.caller)):
+        raise logic.not_found(id)
+    cursor = Cursor.parse(last_event_id) if last_event_id else None
+    return StreamingResponse(
+        streams.follow(id, context.caller, sight, cursor, seconds),
+        headers={"Cache-Control": "no-store", "X-Accel-Buffering": "no"},
+        media_type="text/event-stream",
+    )
+
+
+@router.get("/{id}/attempts", response_model=Page[schemas.Attempt])
+def list_attempts(id: str, context: Service) -> Any:
+    """Each time that a worker took the project, and how that ended. The newest 1,000, the newest first."""
+    with context.database.read() as session:
+        found, more = attempts.of_project(session, logic.find(context, session, id).id)
+        return {"data": [vars(record) for record in found], "has_more": more}
 
 
 @router.post("/{id}/start", response_model=schemas.Project)

@@ -1,7 +1,7 @@
 """What the project routes answer with."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, create_model
 
@@ -51,6 +51,37 @@ _spec_fields: dict[str, Any] = {name: (field.annotation, field) for name, field 
 Project: Any = create_model(
     "Project", __base__=_ProjectFields, __doc__="A spec and its progress.", **_spec_fields
 )
+
+
+class Attempt(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    attempt: int
+    """It counts from 1 again when a failed or cancelled project is started."""
+    worker_id: str
+    devices: list[str]
+    started_at: datetime
+    ended_at: datetime | None
+    outcome: Literal["completed", "failed", "cancelled", "paused", "crashed", "requeued"] | None
+    """`requeued`: its worker shut down, or its device was too small."""
+    message: str | None
+    last_step: int | None
+
+
+class Series(BaseModel):
+    """Three lists of one length. Steps whose value is missing or not finite are left out."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    steps: list[int]
+    values: list[float]
+    means: list[float]
+    """Of all the steps in the stretch that each point was picked from."""
+
+
+class Curves(BaseModel):
+    last_step: int
+    series: dict[str, Series]
 
 
 class Artifact(BaseModel):

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from sqlalchemy import ColumnElement, and_, case, delete, func, literal, select, update
 from sqlalchemy.orm import Session
 
-from app.store import chores, workers
+from app.store import attempts, chores, workers
 from app.store.database import lock, now
 from app.store.queue import Offer
 from app.store.tables import Counter, Event, Hold, Job, Project
@@ -186,6 +186,7 @@ def claim(session: Session, offer: Offer, lease_seconds: float) -> tuple[Job, li
         progress=job.progress | {"phase": "starting"},
     )
     session.add_all(Hold(device_uuid=device.uuid, job_id=job.id) for device in chosen)
+    attempts.began(session, job, chosen)
     return job, chosen
 
 
@@ -248,8 +249,8 @@ def lose_lease(session: Session, attempt: Attempt, cause: str, max_crashes: int)
 def _crash(session: Session, which: ColumnElement[bool], cause: str, max_crashes: int, **values: Any) -> bool:
     error = CrashError(f"The job crashed {max_crashes} time(s), and was given up. The last time, {cause}")
     values["crashes"] = Job.crashes + 1
-    given_up = _leave(session, and_(which, Job.crashes + 1 >= max_crashes), "failed", error, **values)
-    return given_up or _leave(session, which, "queued", **values)
+    given_up = _leave(session, and_(which, Job.crashes + 1 >= max_crashes), "failed", error, cause, **values)
+    return given_up or _leave(session, which, "queued", None, cause, **values)
 
 
 def _leave(
@@ -257,6 +258,7 @@ def _leave(
     which: ColumnElement[bool],
     to: State,
     error: LoraworksError | None = None,
+    crash: str | None = None,
     **values: Any,
 ) -> bool:
     """Out of `running`. A cancel that was asked for wins over every outcome, and a pause over the queue."""
@@ -278,5 +280,6 @@ def _leave(
     )
     for job in left:
         session.execute(delete(Hold).where(Hold.job_id == job.id))
+        attempts.ended(session, job, crash)
         chores.after(session, job)
     return bool(left)

@@ -84,6 +84,7 @@ class Project(Base):
     spec: Mapped[dict[str, Any]]  # with its defaults filled in, so that a later default changes nothing
     created_at: Mapped[float]
     initial_project: Mapped[str | None] = mapped_column(index=True)  # copied out of the spec
+    search_text: Mapped[str | None]  # its id, name and model, case-folded
     # Its latest training job, which gives it its status. No foreign key, as jobs refer back to here.
     job_id: Mapped[int | None] = mapped_column(index=True)
 
@@ -146,6 +147,20 @@ class Job(Base):
     queued_at: Mapped[float | None]
     started_at: Mapped[float | None]
     completed_at: Mapped[float | None]
+
+
+class AttemptRecord(Base):
+    __tablename__ = "attempts"
+
+    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
+    attempt: Mapped[int] = mapped_column(primary_key=True)
+    worker_id: Mapped[str]
+    devices: Mapped[list[Any]]  # their names
+    started_at: Mapped[float]
+    ended_at: Mapped[float | None]
+    outcome: Mapped[str | None]
+    message: Mapped[str | None]
+    last_step: Mapped[int | None]
 
 
 class Worker(Base):

@@ -58,6 +58,7 @@ def upgrade() -> None:
         sa.Column("request_sha256", sa.Text),
         _required("spec", sa.JSON),
         sa.Column("initial_project", sa.Text, index=True),
+        sa.Column("search_text", sa.Text),
         sa.Column("job_id", sa.Integer, index=True),
     )
     op.create_table(
@@ -103,6 +104,18 @@ def upgrade() -> None:
         sa.Index("ix_jobs_state_project_number", "state", "project_number"),
         sa.Index("ix_jobs_owner_state_project_number", "owner", "state", "project_number"),
         sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "attempts",
+        sa.Column("job_id", sa.Integer, _part_of("jobs.id"), primary_key=True),
+        sa.Column("attempt", sa.Integer, primary_key=True),
+        _required("worker_id", sa.Text),
+        _required("devices", sa.JSON),
+        _required("started_at", sa.Double),
+        sa.Column("ended_at", sa.Double),
+        sa.Column("outcome", sa.Text),
+        sa.Column("message", sa.Text),
+        sa.Column("last_step", sa.Integer),
     )
     op.create_table(
         "workers",

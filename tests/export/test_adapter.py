@@ -144,5 +144,6 @@ def test_an_adapter_that_does_not_load_back_is_not_published(settings, tmp_path,
         "checkpoints",
         "data_report.json",
         "metrics.jsonl",
+        "plan.json",
         "train.log",
     ]

@@ -1,0 +1,56 @@
+// How a project is run: its plan, its settings and its attempts.
+
+import { fill, h, redrawer } from "../../dom.js";
+import * as format from "../../format.js";
+import { badge, card, facts, table } from "../../parts/blocks.js";
+import { planView } from "../../parts/plan.js";
+import { snippet } from "../../parts/snippet.js";
+import { notice, waiting } from "../../parts/states.js";
+import { asYaml } from "../../spec/as_text.js";
+import { chosenIn, specSettings } from "../../spec/schema.js";
+
+const TONES = { crashed: "failed", requeued: "queued" };
+
+export function details(run) {
+  const [plan, attempts, settings] = [h("div"), h("div"), h(".stack", waiting("Loading."))];
+  const drawPlan = redrawer(plan, (found) =>
+    found ? planView(found) : h("p.muted", "It is measured just before the first step."),
+  );
+  const drawAttempts = redrawer(attempts, (found) =>
+    found.length
+      ? table("Attempts", ["Started", "Outcome", "Worker", "Ran for", "To step"], found.map(attempt))
+      : h("p.muted", "No worker has taken the project yet."),
+  );
+  run.watch(["files"], () => {
+    const { report, plan: first } = run.documents;
+    drawPlan(report ? { ...report.plan, peak_memory_bytes: report.peak_memory_bytes } : first);
+    drawAttempts(run.attempts);
+  });
+  specSettings().then(
+    (known) => fill(settings, settingsOf(run.project, known)),
+    (error) => fill(settings, notice("bad", error.message)),
+  );
+  return h(".stack", h(".columns.even", card("Plan", null, plan), card("Settings", null, settings)), card("Attempts", null, attempts));
+}
+
+function settingsOf(project, known) {
+  const chosen = chosenIn(project, known);
+  const rest = Object.keys(known).filter((name) => !(name in chosen) && project[name] != null);
+  const defaults = facts(Object.fromEntries(rest.map((name) => [name, format.setting(project[name])])));
+  return [
+    facts({ "Project id": h("code", project.id) }),
+    snippet(h("pre", asYaml(chosen))),
+    h("details", h("summary", "Left at their defaults"), defaults),
+  ];
+}
+
+function attempt({ started_at: start, ended_at: end, outcome, message, worker_id: worker, devices, last_step: step }) {
+  const status = outcome ?? "running";
+  return [
+    h("span.unbroken", format.moment(start)),
+    [badge(TONES[status] ?? status, format.capital(status)), message && h("p.muted.cause", message.split(" Its log ends:")[0])],
+    [h("span.unbroken", worker), h("p.muted", devices.join(", "))],
+    h("span.unbroken", format.duration(end && format.secondsBetween(start, end))),
+    format.count(step),
+  ];
+}

@@ -1,0 +1,130 @@
+// The list of projects.
+
+import { api } from "../api.js";
+import { fill, h, redrawer } from "../dom.js";
+import * as format from "../format.js";
+import { every } from "../live.js";
+import { heading, meter } from "../parts/blocks.js";
+import { button, link } from "../parts/buttons.js";
+import { icon } from "../parts/icons.js";
+import { empty, linkNotice } from "../parts/states.js";
+import { outlook, statusBadge, statusName, stepsDone } from "../parts/status.js";
+import { MOST_COMPARED } from "./compare.js";
+
+const PAGE = 20;
+const STATUSES = ["running", "queued", "paused", "completed", "failed", "cancelled", "created"];
+
+const newProject = () => link("New project", "#/new", { icon: "plus", primary: true });
+
+export default async function projects({ query, signal }) {
+  const [picked, list, pager] = [new Set(), h(".card.flush"), h(".row.apart.pager")];
+  const [trouble, onLink] = linkNotice();
+  const compare = button("Compare", () => (location.hash = `/compare?ids=${[...picked]}`), { icon: "curve" });
+  let [rows, asked] = [null, 0];
+
+  // The address has the filter, and the id that each page so far ended on.
+  function go(change) {
+    change();
+    history.replaceState(null, "", `#/${query.size ? `?${query}` : ""}`);
+    return refresh().then(() => onLink(null), onLink);
+  }
+
+  function filter(name, value) {
+    return go(() => {
+      query.delete("after");
+      if (value) query.set(name, value);
+      else query.delete(name);
+    });
+  }
+
+  function pick(id, on) {
+    if (id) picked[on ? "add" : "delete"](id);
+    compare.disabled = picked.size < 2 || picked.size > MOST_COMPARED;
+    compare.title = compare.disabled ? `Tick 2 to ${MOST_COMPARED} projects` : "";
+    compare.lastChild.data = picked.size ? `Compare ${picked.size}` : "Compare";
+  }
+
+  const drawPager = redrawer(pager, (before, last) => {
+    const previous = () => go(() => query.delete("after", before.at(-1)));
+    const next = () => go(() => query.append("after", last));
+    return (
+      (last || before.length > 0) && [
+        button("Newer", previous, { icon: "back", disabled: !before.length }),
+        h("span.muted", `Page ${before.length + 1}`),
+        button("Older", next, { icon: "next", disabled: !last }),
+      ]
+    );
+  });
+
+  async function refresh() {
+    const turn = ++asked;
+    const wanted = new URLSearchParams({ ...Object.fromEntries(query), limit: PAGE });
+    const page = await api(`projects?${wanted}`, { signal });
+    if (turn !== asked) return;
+    const ids = page.data.map((project) => project.id);
+    // Rows are kept while they can be, so that the keyboard's place is.
+    if (!ids.length || String(ids) !== String([...(rows?.keys() ?? [])])) {
+      rows = new Map(page.data.map((project) => [project.id, row(project, picked.has(project.id), pick)]));
+      if (ids.length) fill(list, listed([...rows.values()].map(([element]) => element)));
+      else if (list.dataset.emptyFor !== String(query)) fill(list, nothing(query.size));
+      list.dataset.emptyFor = ids.length ? "-" : query;
+    }
+    for (const project of page.data) rows.get(project.id)[1](project);
+    drawPager(query.getAll("after"), page.has_more && ids.at(-1));
+    filters.hidden = compare.hidden = !ids.length && !query.size;
+  }
+
+  const filters = filterBar(query, filter);
+  pick();
+  await refresh();
+  every(2, signal, refresh, onLink);
+  return [heading("Projects", "Each trains one model on one set of data.", compare, newProject()), trouble, filters, list, pager];
+}
+
+function filterBar(query, filter) {
+  const chips = ["", ...STATUSES].map((status) => {
+    const checked = status === (query.get("status") ?? "");
+    const radio = h("input", { type: "radio", name: "status", checked, onchange: () => filter("status", status) });
+    return h("label", radio, status ? statusName(status) : "All");
+  });
+  let timer;
+  function oninput({ target }) {
+    clearTimeout(timer);
+    timer = setTimeout(() => target.isConnected && filter("search", target.value.trim()), 200);
+  }
+  const label = "Search by name or model";
+  const box = h("input", { type: "search", placeholder: label, "aria-label": label, maxlength: 200, value: query.get("search"), oninput });
+  return h(".filters", h(".chips", { role: "radiogroup", "aria-label": "Status" }, chips), h(".search", icon("search"), box));
+}
+
+function nothing(filtered) {
+  if (filtered) return empty("search", "No project matches", "Try another status or other words.", link("Show all", "#/"));
+  const text = "Drop a spreadsheet, a file of conversations or a zip of pictures, and pick a model to teach.";
+  return empty("curve", "Train your first model", text, newProject());
+}
+
+function listed(rows) {
+  const headings = [h("span.unseen", "Compare"), "Project", "Status", "Progress", "Loss", "Held-out", "Created"];
+  return h("table.projects", h("thead", h("tr", headings.map((text) => h("th", { scope: "col" }, text)))), h("tbody", rows));
+}
+
+/** An element, and the function that brings it up to date. */
+function row(first, checked, pick) {
+  const onchange = ({ target }) => pick(first.id, target.checked);
+  const box = h("input", { type: "checkbox", "aria-label": `Compare ${format.projectName(first)}`, checked, onchange });
+  const name = h("a.clipped", { href: `#/projects/${first.id}` });
+  const model = h("p.muted.clipped", format.modelName(first.base_model));
+  const cells = ["status", "progress", "figure", "figure", "muted.created"].map((look) => h(`td.${look}`));
+
+  function update(project) {
+    name.textContent = format.projectName(project);
+    const note = project.error_message ?? project.queue_note;
+    const words = note
+      ? h("p.muted.clipped", { title: note }, project.queue_note && `${outlook(project)}. `, note)
+      : h(".row.apart.muted", h("span", stepsDone(project)), h("span", outlook(project)));
+    const progress = [meter(project.progress, "Progress", project.status), words];
+    const losses = [project.current_loss, project.eval_loss].map(format.loss);
+    [statusBadge(project), progress, ...losses, format.ago(project.created_at)].forEach((content, at) => fill(cells[at], content));
+  }
+  return [h("tr", h("td.pick", box), h("td.name", name, model), cells), update];
+}

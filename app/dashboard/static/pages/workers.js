@@ -1,0 +1,46 @@
+// The workers, and what runs on their devices.
+
+import { api } from "../api.js";
+import { h, redrawer } from "../dom.js";
+import * as format from "../format.js";
+import { every } from "../live.js";
+import { badge, card, heading, meter } from "../parts/blocks.js";
+import { icon } from "../parts/icons.js";
+import { empty, linkNotice } from "../parts/states.js";
+
+const TONES = { idle: "completed", busy: "running", draining: "paused" };
+
+export default async function workers({ signal }) {
+  const [list, [trouble, onLink]] = [h(".stack"), linkNotice()];
+  const title = heading("Workers", "They take jobs from the queue, and run them on their devices.");
+  const advice = "Projects wait in the queue until there is one. Start one with `loraworks worker`.";
+  const draw = redrawer(list, (found) =>
+    found.length ? found.map(worker) : h(".card", empty("chip", "No worker is running", advice)),
+  );
+  const refresh = async () => draw((await api("workers", { signal })).data);
+  try {
+    await refresh();
+  } catch (error) {
+    if (error.status !== 403) throw error;
+    return [title, h(".card", empty("key", "Only admins see the workers", error.message))];
+  }
+  every(3, signal, refresh, onLink);
+  return [title, trouble, list];
+}
+
+function worker({ id, hostname, version, status, started_at: started, devices }) {
+  const about = h("p.muted", `${id} · loraworks ${version} · since ${format.moment(started)}`);
+  return card(hostname, badge(TONES[status], format.capital(status)), about, h(".devices", devices.map(device)));
+}
+
+function device({ kind, name, mig, memory_bytes: memory, used_bytes: used, utilization, project_id: job }) {
+  const gauge = (label, text, share) => h(".gauge", h(".row.apart", h("span.muted", label), h("span", text)), meter(share, label));
+  const work = job?.startsWith("proj-") ? h("a", { href: `#/projects/${job}` }, "Open its project") : job ? "Measuring a plan" : "Free";
+  return h(
+    ".device",
+    h(".row.apart", h("h3.row", icon("chip"), name), h("span.tag", mig ? "MIG" : kind.toUpperCase())),
+    gauge("Memory", `${format.bytes(used)} of ${format.bytes(memory)}`, Math.min(1, used / memory)),
+    utilization != null && gauge("Load", format.percent(utilization), utilization),
+    h("p.muted", work),
+  );
+}

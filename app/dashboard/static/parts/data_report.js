@@ -1,0 +1,86 @@
+// A data report, of text or of pictures.
+
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { facts, figures, table } from "./blocks.js";
+import { notice } from "./states.js";
+
+const LISTED_PICTURES = 100;
+
+export function dataReportView(report) {
+  const skipped = report.datasets.flatMap((dataset) => dataset.invalid.map((fault) => `Skipped ${fault}`));
+  const notes = [...report.notes, ...skipped].map((note) => notice("warn", note));
+  const [totals, ...rest] = report.kind === "images" ? pictures(report) : text(report);
+  return h(".stack", totals, notes, report.datasets.map(source), rest);
+}
+
+function source({ name, rows, kept, dropped, shapes, role }) {
+  const lost = Object.entries(dropped).map(([reason, count]) => `, ${format.count(count)} dropped (${reason})`);
+  return facts({
+    File: [name, role && role !== "train" && ` (${role.replace("_", " ")})`],
+    "Read as": shapes && Object.keys(shapes).join("; "),
+    [shapes ? "Rows" : "Pictures"]: `${format.count(rows)} read, ${format.count(kept)} kept${lost.join("")}`,
+  });
+}
+
+function text(report) {
+  const { lengths, trained_tokens: trained, total_tokens: total } = report;
+  const bars = lengths.histogram.map((bar) => [`${bar.from} to ${bar.to} tokens`, bar.count]);
+  const ends = [`${format.count(lengths.min)} tokens`, `median ${format.count(lengths.median)}`, format.count(lengths.max)];
+  return [
+    figures([
+      ["Examples", format.count(report.train_sequences), `${format.count(report.held_out_sequences)} more held out`],
+      ["Trained tokens", format.short(trained), `${format.percent(trained / total)} of ${format.short(total)}`],
+      ["Cut short", format.count(report.truncated), `at ${format.count(report.max_seq_length)} tokens`],
+      ["Duplicates", format.count(report.duplicates), "repeated rows"],
+    ]),
+    h(".row.apart", h("h3", "What the model sees"), h("span.muted", h("mark", "Highlighted"), " tokens are trained")),
+    report.samples.map(sample),
+    h("h3", "Lengths"),
+    h("div", histogram(bars), h(".row.apart.muted", ends.map((end) => h("small", end)))),
+  ];
+}
+
+function sample({ dataset, row, segments, labels = {} }) {
+  return h(
+    "figure.sample",
+    h("figcaption", `${dataset}, row ${format.count(row + 1)}`),
+    h("pre", segments.map((segment) => (segment.trained ? h("mark", segment.text) : segment.text))),
+    Object.entries(labels).map(([head, label]) => h("pre", `${head}: `, h("mark", label))),
+  );
+}
+
+function histogram(bars) {
+  const tallest = Math.max(...bars.map(([, count]) => count));
+  const described = bars.map(([range, count]) => `${range}: ${format.count(count)}`);
+  return h(
+    ".histogram",
+    { role: "img", "aria-label": described.join(". ") },
+    bars.map(([, count], at) => h("i", { title: described[at], style: { height: `${(100 * count) / tallest}%` } })),
+  );
+}
+
+function pictures(report) {
+  const size = (...sides) => h("span.unbroken", sides.join(" × "));
+  const rows = report.pictures.slice(0, LISTED_PICTURES).map((each) => [
+    [each.name.split("/").at(-1), each.held_out && h("p.muted", "held out")],
+    each.caption,
+    size(each.width, each.height),
+    size(...each.bucket),
+    format.percent(each.cropped),
+  ]);
+  const buckets = report.buckets.map(({ width, height, count }) => `${width} × ${height} (${format.count(count)})`);
+  const title = `Captions and crops${report.pictures.length > rows.length ? ` of the first ${rows.length}` : ""}`;
+  return [
+    figures([
+      ["Pictures", format.count(report.train_pictures), `${format.count(report.held_out_pictures)} more held out`],
+      ["Examples", format.count(report.examples_per_epoch), "an epoch, with repeats"],
+      ["Resolution", report.resolution, format.counted(buckets.length, "shape")],
+      ["Class pictures", format.count(report.class_pictures), "to keep the prior"],
+    ]),
+    h("h3", "What the model sees"),
+    h("img.sheet", { src: report.contact_sheet, alt: "The pictures, as they are cropped" }),
+    facts({ Shapes: buckets.join(", ") }),
+    h("details", h("summary", title), table(title, ["Picture", "Caption", "Size", "Trained at", "Cropped"], rows)),
+  ];
+}

@@ -1,0 +1,62 @@
+"""A run's metrics by column: thinned for a chart, or whole as CSV.
+
+Arrow parses the lines, as it does so without the interpreter's lock, and so holds no poll up.
+"""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.json
+
+POINTS = 600
+_CSV_ROWS = 10_000
+
+
+def table_of(blocks: Iterable[bytes]) -> Any:
+    """The numeric columns of blocks of whole lines. A step that lacks one has a null."""
+    options = pyarrow.json.ReadOptions(use_threads=False)
+    tables = [pyarrow.json.read_json(pa.BufferReader(block), options) for block in blocks]
+    if not tables:
+        return pa.table({"step": pa.array([], pa.int64())})
+    table = pa.concat_tables(tables, promote_options="permissive")
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null
+    return table.select([field.name for field in table.schema if any(kind(field.type) for kind in kinds)])
+
+
+def thinned(table: Any, points: int = POINTS) -> dict[str, Any]:
+    columns = {name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in table.column_names}
+    steps = columns.pop("step").astype(np.int64)
+    if "tokens" in columns:
+        with np.errstate(all="ignore"):
+            columns["tokens_per_second"] = columns["tokens"] / columns["seconds"]
+    series = {name: _series(steps, values, points) for name, values in columns.items()}
+    return {"last_step": int(steps[-1]) if len(steps) else 0, "series": series}
+
+
+def _series(steps: np.ndarray, values: np.ndarray, points: int) -> dict[str, list[Any]]:
+    """Both ends, and the lowest and highest of each of some equal stretches. So no spike is averaged away."""
+    finite = np.isfinite(values)
+    steps, values = steps[finite], values[finite]
+    if len(values) <= points:
+        return {"steps": steps.tolist(), "values": values.tolist(), "means": values.tolist()}
+    edges = np.linspace(0, len(values), points // 2).astype(np.int64)
+    starts, sizes = edges[:-1], np.diff(edges)
+    # A row a stretch. A shorter one repeats its last value.
+    rows = values[np.minimum(starts[:, None] + np.arange(sizes.max()), edges[1:, None] - 1)]
+    ends = [0, len(values) - 1]
+    kept = np.unique(np.concatenate([ends, starts + rows.argmin(1), starts + rows.argmax(1)]))
+    means = (np.add.reduceat(values, starts) / sizes)[np.searchsorted(starts, kept, "right") - 1]
+    return {"steps": steps[kept].tolist(), "values": values[kept].tolist(), "means": means.tolist()}
+
+
+def as_csv(table: Any) -> Iterator[bytes]:
+    """Only the headings are text. A spreadsheet could take one that starts with no letter for a formula."""
+    table = table.rename_columns([name if name[:1].isalpha() else f"'{name}" for name in table.column_names])
+    for first in range(0, max(1, len(table)), _CSV_ROWS):
+        options = pyarrow.csv.WriteOptions(include_header=not first)
+        pyarrow.csv.write_csv(table.slice(first, _CSV_ROWS), written := io.BytesIO(), options)
+        yield written.getvalue()

@@ -1,0 +1,64 @@
+"""What a project's event stream says, given how far its reader has come."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from app.projects import curves
+from app.projects.lines import Mark, Reader
+from app.store.storage import Storage
+from loraworks import outputs
+from loraworks.errors import InputError
+from loraworks.sizes import KIB
+
+_STEPS_BYTES = 64 * KIB
+_LOG_BYTES = 128 * KIB
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """An event's id. It is all that a stream knows of its reader, so any API process can go on from it."""
+
+    metrics: Mark
+    log: Mark
+
+    def __str__(self) -> str:
+        return f"1-{self.metrics.offset}-{self.metrics.checksum}-{self.log.offset}-{self.log.checksum}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Cursor":
+        if not (found := re.fullmatch("1" + "-([0-9]{1,15})" * 4, text)):
+            raise InputError(
+                "Last-Event-ID should be the id of an event of this stream. Leave it out to start afresh.",
+                "Last-Event-ID",
+            )
+        numbers = list(map(int, found.groups()))
+        return cls(Mark(*numbers[:2]), Mark(*numbers[2:]))
+
+
+def event(name: str, data: str, cursor: Cursor) -> str:
+    """`data` is JSON on one line, so nothing in it can start another field."""
+    return f"event: {name}\nid: {cursor}\ndata: {data}\n\n"
+
+
+def since(storage: Storage, place: str | None, cursor: Cursor | None) -> tuple[str, Cursor]:
+    """The events that bring a reader up to date with a run's files, and the last one's id."""
+    before = cursor or Cursor(Mark(), Mark())
+    metrics = Reader(storage, place and f"{place}/{outputs.METRICS}", before.metrics)
+    log = Reader(storage, place and f"{place}/{outputs.LOG}", before.log)
+    events = []
+
+    def add(name: str, data: str) -> None:
+        events.append(event(name, data, Cursor(metrics.mark, log.mark)))
+
+    if (lines := cursor and metrics.added(_STEPS_BYTES)) is None:
+        add("curves", json.dumps(curves.thinned(curves.table_of(metrics.everything()))))
+    elif lines:
+        add("steps", f"[{b','.join(lines.splitlines()).decode()}]")
+
+    added = log.added(_LOG_BYTES)
+    text = log.tail(_LOG_BYTES) if added is None else added
+    if added != b"":
+        about = {"offset": log.mark.offset - len(text), "continues": added is not None}
+        add("log", json.dumps(about | {"text": text.decode(errors="replace")}))
+    return "".join(events), Cursor(metrics.mark, log.mark)
