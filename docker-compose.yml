@@ -68,6 +68,7 @@ services:
     build: { context: ., dockerfile: Dockerfile.api }
     environment:
       <<: *environment
+      LORAWORKS_INFERENCE_URL: http://inference:8001
       LORAWORKS_MAX_UPLOAD_BYTES:
       LORAWORKS_WEBHOOK_URLS:
       LORAWORKS_WEBHOOK_SECRET:
@@ -102,6 +103,20 @@ services:
       test: [CMD-SHELL, "find .loraworks/worker.alive -mmin -2 | grep -q ."]
       interval: 30s
       start_period: 60s
+
+  # It holds no model until someone chats.
+  inference:
+    <<: *service
+    build: { context: ., dockerfile: Dockerfile.worker, args: { DEVICE: cpu } }
+    command: [inference, --host, 0.0.0.0]
+    environment:
+      <<: *environment
+      LORAWORKS_INFERENCE_IDLE_SECONDS:
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8001/healthz', timeout=8)"]
+      interval: 10s
+      timeout: 10s
+      start_period: 30s
 
 volumes:
   database:

@@ -6,8 +6,12 @@ from fastapi import FastAPI
 
 from app.datasets.routes import router as datasets
 from app.guards import Guards
+from app.inference.routes import add_inference
+from app.inference.routes import router as chat
 from app.jobs.routes import router as jobs
 from app.keys.routes import router as keys
+from app.openai.files import router as files
+from app.openai.fine_tuning import router as fine_tuning
 from app.operations.routes import router as operations
 from app.plans.routes import router as plans
 from app.projects.results import router as results
@@ -39,6 +43,9 @@ def create_app(store: Store) -> FastAPI:
     app.state.store = store
     app.add_middleware(Guards, store=store)
     add_error_handlers(app)
+    add_inference(app, store, store.settings.inference_url)
+    for router in (files, fine_tuning, chat):
+        app.include_router(router, prefix="/v1", responses=ERROR_RESPONSES)
     for router in (projects, results, jobs, datasets, plans, keys):
         app.include_router(router, prefix="/api/v1", responses=ERROR_RESPONSES)
     app.include_router(operations)

@@ -51,7 +51,7 @@ class Guards:
         if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        if scope["path"] == "/api/v1/datasets":
+        if scope["path"] in ("/api/v1/datasets", "/v1/files"):
             limit, fix = (
                 self._max_upload_bytes,
                 "Compress it, use dataset_path, or raise LORAWORKS_MAX_UPLOAD_BYTES.",

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from loraworks.errors import InputError, LoraworksError, SpecError, StorageError
+from loraworks.errors import BusyError, InputError, LoraworksError, SpecError, StorageError
 from loraworks.spec import spec_error
 
 log = logging.getLogger(__name__)
@@ -63,35 +63,41 @@ def answers_with(media_type: str) -> dict[str, Any]:
     return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}
 
 
-def error_response(error: LoraworksError, headers: Any = None) -> Response:
+def error_body(error: LoraworksError) -> dict[str, Any]:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: LoraworksError, headers: Any = None, path: str = "") -> Response:
+    """OpenAI's clients know bad input as 400, and repeat a 409, a 429 or a 5xx unless told not to."""
     if isinstance(error, StorageError) and error.__cause__:
         log.warning("%s", error, exc_info=error)
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    body = {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-    return Response(json.dumps(body), error.status, headers or _HEADERS.get(error.status), "application/json")
+    status = 400 if error.status == 422 and path.startswith("/v1/") else error.status
+    retry = {"x-should-retry": json.dumps(status == 503 or isinstance(error, BusyError))}
+    headers = retry | dict(headers or _HEADERS.get(status, {}))
+    return Response(json.dumps(error_body(error)), status, headers, "application/json")
+
+
+def _refusal(faults: list[Any]) -> InputError:
+    first = faults[0]
+    if first["type"] == "json_invalid":
+        return SpecError(
+            f"The body is not valid JSON: {first['ctx']['error']}, at character {first['loc'][-1]}."
+        )
+    if isinstance(first.get("input"), bytes):
+        return SpecError("The body should be JSON, sent with the header Content-Type: application/json.")
+    found = spec_error([fault | {"loc": fault["loc"][1:]} for fault in faults])
+    return found if first["loc"][0] == "body" else InputError(found.message, found.param)
 
 
 def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(LoraworksError)
     async def ours(request: Request, error: LoraworksError) -> Response:
-        return error_response(error)
+        return error_response(error, path=request.scope["path"])
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
-        faults = list(error.errors())
-        first = faults[0]
-        if first["type"] == "json_invalid":
-            return error_response(
-                SpecError(
-                    f"The body is not valid JSON: {first['ctx']['error']}, at character {first['loc'][-1]}."
-                )
-            )
-        if isinstance(first.get("input"), bytes):
-            return error_response(
-                SpecError("The body should be JSON, sent with the header Content-Type: application/json.")
-            )
-        found = spec_error([fault | {"loc": fault["loc"][1:]} for fault in faults])
-        return error_response(found if first["loc"][0] == "body" else InputError(found.message, found.param))
+        return error_response(_refusal(list(error.errors())), path=request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def framework(request: Request, error: HTTPException) -> Response:

@@ -45,6 +45,10 @@ class Settings(BaseSettings):
     """The most that a job may use of one of this worker's devices: bytes, or a size. Default: all."""
     spare_trainer: bool = True
     """An idle worker keeps a trainer process ready, which takes about 400 MiB and saves seconds."""
+    inference_url: str | None = Field(None, repr=False)
+    """Where `loraworks inference` listens. Without it, the API starts a process of its own for chat."""
+    inference_idle_seconds: float = Field(300, gt=0)
+    """A model that nobody has chatted with for this long is unloaded."""
     remote_code_models: str | None = None
     """Models whose own code may run: hub ids or absolute folders, separated by commas."""
     harness_tasks: str | None = None
@@ -119,6 +123,13 @@ class Settings(BaseSettings):
         if not all(url.startswith(("http://", "https://")) and _has_valid_port(url) for url in urls):
             raise ValueError("each address should start with http:// or https://")
         return urls
+
+    @field_validator("inference_url")
+    @classmethod
+    def _inference(cls, url: str | None) -> str | None:
+        if url and not (url.startswith(("http://", "https://")) and _has_valid_port(url) and "@" not in url):
+            raise ValueError("it should be http://host:port, or unset")
+        return url
 
     @model_validator(mode="after")
     def _signed(self) -> Self:

@@ -26,6 +26,7 @@ class Trainer:
         home: Path,
         log: IO[bytes] | None = None,
         environment: dict[str, str] | None = None,
+        module: str = "loraworks.trainer_process",
     ) -> None:
         # The addresses and passwords of the service's own servers are none of a trainer's business.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("LORAWORKS_", "AWS_", "PG"))}
@@ -36,7 +37,7 @@ class Trainer:
         nowhere = home / "empty"
         nowhere.mkdir(exist_ok=True)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "loraworks.trainer_process"],
+            [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL if request["kind"] == "standby" else log,

@@ -24,6 +24,10 @@ SINGLE_FILE = "lora_model.safetensors"
 TENSORBOARD = "tensorboard"
 
 
+def checkpoint_folder(step: int) -> str:
+    return f"{CHECKPOINTS}/step-{step:06d}"
+
+
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: a loss that is not finite becomes null."""
 

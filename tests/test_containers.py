@@ -40,6 +40,7 @@ def test_only_the_api_is_published_and_every_service_is_checked(monkeypatch):
 
 
 def test_the_gpu_override_builds_for_cuda_and_asks_for_gpus():
-    worker = json.loads(compose("docker-compose.gpu.yml", **PASSWORDS).stdout)["services"]["worker"]
-    assert worker["build"]["args"] == {"DEVICE": "cuda"}
-    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    services = json.loads(compose("docker-compose.gpu.yml", **PASSWORDS).stdout)["services"]
+    for service in (services["worker"], services["inference"]):
+        assert service["build"]["args"] == {"DEVICE": "cuda"}
+        assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]

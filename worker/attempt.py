@@ -12,6 +12,7 @@ from threading import Thread
 from typing import Any
 
 from app.store import inputs, jobs, places
+from app.store.devices import environment_for
 from app.store.scratch import scratch_folder
 from app.store.tables import Job
 from app.store.upkeep import Store
@@ -30,7 +31,6 @@ from loraworks.launch import Trainer
 from loraworks.paths import confine
 from loraworks.spec import Spec
 from worker import drain
-from worker.devices import environment_for
 from worker.lease import Ending, Lease
 from worker.mirror import Mirror, restore
 from worker.spare import Spare
@@ -41,6 +41,14 @@ log = logging.getLogger(__name__)
 # How long a job that has no result to lose waits for storage to take its log and last checkpoint.
 _UPLOAD_SECONDS_AFTER_FAILURE = 30
 _UPLOAD_SECONDS_AFTER_CANCEL = 1
+
+
+def _summary(job: Job, report: dict[str, Any]) -> dict[str, Any]:
+    """What lists of models and of jobs need, so that they read no file."""
+    return {name: report.get(name) for name in ("tokens", "total_parameters", "writes_text")} | {
+        "base_model": (job.spec or {})["base_model"],
+        **{name: report["plan"][name] for name in ("mixed_precision", "examples_per_step")},
+    }
 
 
 class Attempt:
@@ -185,7 +193,8 @@ class Attempt:
     def _ending(self, outcome: Outcome, stored: bool) -> Ending:
         attempt = self._lease.attempt
         if outcome.kind == "result" and stored:
-            result = None if self._job.kind == "train" else outcome.event["result"]
+            result = outcome.event["result"]
+            result = _summary(self._job, result) if self._job.kind == "train" else result
             return partial(jobs.complete, attempt=attempt, result=result)
         if outcome.kind == "crash":
             return self._crash(outcome.cause, outcome.for_memory)

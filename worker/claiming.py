@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 
 from app.store import jobs, workers
+from app.store.devices import environment_for, find_devices
 from app.store.queue import Offer
 from app.store.scratch import scratch_folder
 from app.store.tables import Job
@@ -15,7 +16,6 @@ from app.store.upkeep import Store, Sweeper, repeat
 from loraworks.errors import StorageError, writing_to
 from worker import drain
 from worker.attempt import Attempt
-from worker.devices import environment_for, find_devices
 from worker.spare import Spare
 
 log = logging.getLogger(__name__)

@@ -33,6 +33,8 @@ Overrides = Annotated[
         help="Override a setting. The value is YAML; a dotted key reaches into a group.",
     ),
 ]
+Host = Annotated[str, typer.Option(help="Any but a loopback address needs an API key to exist.")]
+Port = Annotated[int, typer.Option(min=0, max=65_535)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -42,10 +44,8 @@ def _spec(config: Path, overrides: list[str] | None) -> Spec:
 
 @cli.command()
 def serve(
-    host: Annotated[
-        str, typer.Option(help="Any but a loopback address needs an API key to exist.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65_535)] = 8000,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
     worker: Annotated[bool, typer.Option(help="Run jobs too.")] = True,
 ) -> None:
     """Start the API and one worker."""
@@ -61,6 +61,14 @@ def worker() -> None:
 
     migrated(patient=True)
     os.execv(sys.executable, WORKER_COMMAND)
+
+
+@cli.command()
+def inference(host: Host = "127.0.0.1", port: Port = 8001) -> None:
+    """Answer a pool's chats. The API forwards them here if LORAWORKS_INFERENCE_URL is set."""
+    from app.cli.serving import serve_inference
+
+    serve_inference(host, port)
 
 
 @cli.command()

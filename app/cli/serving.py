@@ -1,4 +1,4 @@
-"""`loraworks serve`: the API in this process, and a worker beside it."""
+"""`loraworks serve`: the API in this process, and a worker beside it. And `loraworks inference`."""
 
 import gc
 import logging
@@ -8,12 +8,14 @@ import sys
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
 from app.api import create_app
 from app.guards import is_loopback
+from app.inference.service import create_inference_app
 from app.keys import logic as keys
 from app.operations.webhooks import Webhooks, forget_old_events
 from app.plans.logic import forget_old_plans
@@ -27,6 +29,7 @@ from loraworks.logs import log_to_stderr
 log = logging.getLogger(__name__)
 
 _WAIT_FOR_DATABASE_SECONDS = 60
+_SERVER: dict[str, Any] = {"log_config": None, "access_log": False, "timeout_graceful_shutdown": 5}
 # -P keeps the working folder off the path, where the user may have a worker.py of their own.
 WORKER_COMMAND = [sys.executable, "-P", "-m", "worker"]
 
@@ -50,7 +53,7 @@ def _start_upkeep(store: Store) -> None:
         repeat(Webhooks(store).send_due, 0.5)
 
 
-def serve(host: str, port: int, with_worker: bool) -> None:
+def _open(host: str, port: int) -> tuple[Store, socket.socket, str]:
     migrated(patient=True).engine.dispose()
     store = Store.open(load_settings())
     if not is_loopback(host) and not keys.any_exists(store.database):
@@ -68,6 +71,18 @@ def serve(host: str, port: int, with_worker: bool) -> None:
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms for an ACK
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    return store, listener, url
+
+
+def serve_inference(host: str, port: int) -> None:
+    store, listener, url = _open(host, port)
+    log.info("The inference service is at %s (set LORAWORKS_INFERENCE_URL to that on the API).", url)
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(uvicorn.Config(create_inference_app(store), **_SERVER)).run([listener])
+
+
+def serve(host: str, port: int, with_worker: bool) -> None:
+    store, listener, url = _open(host, port)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -84,7 +99,7 @@ def serve(host: str, port: int, with_worker: bool) -> None:
     app.router.lifespan_context = lifespan
     gc.freeze()  # a full collection of everything imported would stall a poll
     with suppress(KeyboardInterrupt):
-        config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5)
+        config = uvicorn.Config(app, **_SERVER)
         uvicorn.Server(config).run([listener])
 
 

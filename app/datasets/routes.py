@@ -1,5 +1,6 @@
 """Routes for uploads and data reports."""
 
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from sqlalchemy import select
 from starlette.concurrency import run_in_threadpool
 
-from app.context import Service
+from app.context import Context, Service
 from app.datasets import logic
 from app.datasets.uploads import receive_file
 from app.guards import MULTIPART_ROOM
@@ -18,12 +19,26 @@ from loraworks.spec import Spec
 
 router = APIRouter(tags=["datasets"])
 
-_FORM = {
-    "type": "object",
-    "required": ["file"],
-    "properties": {"file": {"type": "string", "format": "binary"}},
-}
-_UPLOAD = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}}
+
+def multipart(**others: Any) -> dict[str, Any]:
+    """The OpenAPI description of a form with a file."""
+    fields = {"file": {"type": "string", "format": "binary"}} | others
+    form = {"type": "object", "required": list(fields), "properties": fields}
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": form}}}}
+
+
+async def take_upload(
+    request: Request,
+    context: Context,
+    idempotency_key: str | None,
+    check_form: Callable[[dict[str, str]], None] = lambda fields: None,
+) -> tables.Dataset:
+    if not idempotency_key:  # before the file is taken in. A repeat needs no room.
+        size = int(request.headers.get("content-length", 0)) - MULTIPART_ROOM
+        await run_in_threadpool(logic.check_room, context, max(0, size))
+    async with receive_file(request, context.settings.home) as file:
+        check_form(file.fields)
+        return await run_in_threadpool(logic.store, context, file, idempotency_key)
 
 
 class Upload(BaseModel):
@@ -36,16 +51,12 @@ class Upload(BaseModel):
     created_at: datetime
 
 
-@router.post("/datasets", status_code=201, openapi_extra=_UPLOAD)
+@router.post("/datasets", status_code=201, openapi_extra=multipart())
 async def upload_dataset(
     request: Request, context: Service, idempotency_key: IdempotencyKey = None
 ) -> Upload:
     """Store a file as it is. Its name's ending tells its format, and its `id` goes in `dataset_id`."""
-    if not idempotency_key:  # before the file is taken in. A repeat needs no room.
-        size = int(request.headers.get("content-length", 0)) - MULTIPART_ROOM
-        await run_in_threadpool(logic.check_room, context, max(0, size))
-    async with receive_file(request, context.settings.home) as file:
-        return Upload.model_validate(await run_in_threadpool(logic.store, context, file, idempotency_key))
+    return Upload.model_validate(await take_upload(request, context, idempotency_key))
 
 
 @router.get("/datasets")

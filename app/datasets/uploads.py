@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 from app.store.scratch import scratch_folder
 from loraworks.errors import DataError, InputError, writing_to
 
+_OTHER_FIELDS, _OTHER_BYTES = 16, 100
 _HOW = "Send one file as multipart/form-data in the field named file, as `curl -F file=@data.jsonl` does."
 
 
@@ -25,14 +26,17 @@ class Received:
     filename: str
     sha256: str
     size_bytes: int
+    fields: dict[str, str]  # the start of each of the form's first other fields
 
 
 class _FileField:
-    """Callbacks for the parser, which keep the field named `file` and pass over the others."""
+    """Callbacks for the parser, which write the field named `file` to the disk."""
 
     def __init__(self, target: IO[bytes]) -> None:
         self._target, self._header, self._wanted = target, b"", False
         self.digest, self.filename, self.whole = hashlib.sha256(), "", False
+        self.others: dict[str, str] = {}
+        self._other = ""
 
     def callbacks(self) -> Any:
         names = (
@@ -46,7 +50,7 @@ class _FileField:
         return {name: getattr(self, name) for name in names}
 
     def on_part_begin(self) -> None:
-        self._wanted = False
+        self._wanted, self._other = False, ""
 
     def on_header_field(self, data: bytes, start: int, end: int) -> None:
         self._header = (self._header + data[start:end])[:4096]
@@ -62,11 +66,17 @@ class _FileField:
                 raise InputError(_HOW, "file")
             sent = options[b"filename"].decode(errors="replace").replace("\\", "/").rpartition("/")[2]
             self._wanted, self.filename = True, "".join(filter(str.isprintable, sent))[-255:] or "upload"
+        elif options.get(b"name") and len(self.others) < _OTHER_FIELDS:
+            self._other = options[b"name"][:_OTHER_BYTES].decode(errors="replace")
+            self.others[self._other] = ""
 
     def on_part_data(self, data: bytes, start: int, end: int) -> None:
         if self._wanted:
             self._target.write(data[start:end])
             self.digest.update(data[start:end])
+        elif self._other:
+            text = self.others[self._other] + data[start:end][:_OTHER_BYTES].decode(errors="replace")
+            self.others[self._other] = text[:_OTHER_BYTES]
 
     def on_part_end(self) -> None:
         self.whole |= self._wanted
@@ -92,4 +102,4 @@ async def receive_file(request: Request, home: Path) -> AsyncIterator[Received]:
             raise InputError(f"The upload has no whole file. {_HOW}", "file")
         if not (size := path.stat().st_size):
             raise DataError(f"{field.filename} is empty. Check that it was saved whole.", "file")
-        yield Received(path, field.filename, field.digest.hexdigest(), size)
+        yield Received(path, field.filename, field.digest.hexdigest(), size, field.others)

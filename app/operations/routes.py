@@ -12,7 +12,7 @@ from sqlalchemy import select
 from app.context import Admin
 from app.operations import metrics
 from app.responses import ERROR_RESPONSES, Page, answers_with
-from app.store import workers
+from app.store import residents, workers
 from app.store.tables import Hold, Job
 from app.store.upkeep import Store
 from loraworks.errors import StorageError, UnavailableError
@@ -36,6 +36,7 @@ class Device(BaseModel):
     used_bytes: int
     utilization: float | None
     mig: bool
+    chat_bytes: int  # what models that are loaded for chat take of it
     project_id: str | None
 
 
@@ -87,13 +88,17 @@ def list_workers(context: Admin) -> Any:
     """The workers that have been heard from within a lease, and what runs on their devices."""
     with context.database.read() as session:
         held = session.execute(select(Hold.device_uuid, Job.project_id, Job.worker_id).join(Job)).all()
-        alive = workers.alive(session)
+        alive, chat = workers.alive(session), residents.taken(session)
     projects, busy = {uuid: project for uuid, project, _ in held}, {worker for *_, worker in held}
+
+    def described(device: workers.Device) -> dict[str, Any]:
+        return vars(device) | {"project_id": projects.get(device.uuid), "chat_bytes": chat.get(device.memory_id, 0)}
+
     shown = [
         vars(worker)
         | {
             "status": "draining" if worker.draining else "busy" if worker.id in busy else "idle",
-            "devices": [device | {"project_id": projects.get(device["uuid"])} for device in worker.devices],
+            "devices": [described(workers.Device(**device)) for device in worker.devices],
         }
         for worker in alive
     ]

@@ -66,7 +66,9 @@ def check(context: Context, spec: Spec, kind: str = "train") -> None:
             check_evaluations(spec, files, without=large)
 
 
-def create(context: Context, spec: Spec, idempotency_key: str | None) -> dict[str, Any]:
+def create(
+    context: Context, spec: Spec, idempotency_key: str | None, labels: dict[str, Any] | None = None
+) -> dict[str, Any]:
     owner = context.caller.id
     asked = json.dumps(spec.model_dump(mode="json", exclude_unset=True), sort_keys=True)
     digest = hashlib.sha256(asked.encode()).hexdigest() if idempotency_key else None
@@ -78,6 +80,7 @@ def create(context: Context, spec: Spec, idempotency_key: str | None) -> dict[st
         if not (project := made_before(session, Project, owner, idempotency_key)):
             project = Project(id=f"proj-{secrets.token_hex(12)}", owner=owner, spec={}, created_at=now())
             project.idempotency_key, project.request_sha256 = idempotency_key, digest
+            project.labels = labels or {}
             session.add(project)
             _store_spec(context, session, project, spec)
             jobs.create(session, project)

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from sqlalchemy import ColumnElement, and_, case, delete, func, literal, select, update
 from sqlalchemy.orm import Session
 
-from app.store import chores, workers
+from app.store import chores, residents, workers
 from app.store.database import lock, now
 from app.store.queue import Offer
 from app.store.tables import Counter, Event, Hold, Job, Project
@@ -172,6 +172,7 @@ def claim(session: Session, offer: Offer, lease_seconds: float) -> tuple[Job, li
         return None
     if not (chosen := offer.choose(job, free)):
         _move(session, job, ("queued",), reserved_by=offer.machine, reserved_until=now() + lease_seconds)
+        residents.ask_to_leave(session, offer.too_crowded_for(job, free))
         return None
     _move(
         session,

@@ -20,6 +20,7 @@ def page(
     after: str | None,
     limit: int,
     order: Any = None,
+    oldest_first: bool = False,
 ) -> tuple[Sequence[Listed], bool]:
     """The rows that follow the one whose id is `after`, and whether there are more.
 
@@ -34,6 +35,6 @@ def page(
                 "after should be the id of the last item of the page before, but no item has that id.",
                 "after",
             )
-        query = query.where(order < number)
-    rows = session.scalars(query.order_by(order.desc()).limit(limit + 1)).all()
+        query = query.where(order > number if oldest_first else order < number)
+    rows = session.scalars(query.order_by(order if oldest_first else order.desc()).limit(limit + 1)).all()
     return rows[:limit], len(rows) > limit

@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, and_, bindparam, false, func, or_, select, tuple_
 from sqlalchemy.orm import Session
 
+from app.store import residents
 from app.store.database import now
 from app.store.tables import Hold, Job
 from app.store.workers import Device
@@ -53,9 +54,20 @@ class Offer:
         return hashlib.sha256(" ".join(uuids).encode()).hexdigest()[:32]
 
     def free(self, session: Session) -> list[Device]:
-        uuids = [device.uuid for device in self.devices]
+        """Each with its memory less what chat models take of it."""
+        uuids, chat = [device.uuid for device in self.devices], residents.taken(session)
         taken = self.busy.union(session.scalars(select(Hold.device_uuid).where(Hold.device_uuid.in_(uuids))))
-        return [device for device in self.devices if device.uuid not in taken]
+        return [
+            replace(device, memory_bytes=max(0, device.memory_bytes - chat.get(device.memory_id, 0)))
+            for device in self.devices
+            if device.uuid not in taken
+        ]
+
+    def too_crowded_for(self, job: Job, free: Sequence[Device]) -> list[Device]:
+        """The free devices that would hold the job but for a chat model."""
+        kind = self.devices[0].kind if job.device == "auto" else job.device
+        whole = {device.uuid: device.memory_bytes for device in self.devices}
+        return [d for d in free if d.kind == kind and d.memory_bytes < job.needed_bytes <= whole[d.uuid]]
 
     def choose(self, job: Job, among: Sequence[Device]) -> list[Device] | None:
         """The largest devices, or None if they cannot hold the job. Ranks on a CPU share it."""

@@ -79,6 +79,7 @@ class Project(Base):
     number: Mapped[int] = mapped_column(primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
     owner: Mapped[str] = mapped_column(default=NO_KEY)
+    labels: Mapped[dict[str, Any]] = mapped_column(default=dict)  # OpenAI's suffix, metadata and method
     idempotency_key: Mapped[str | None]
     request_sha256: Mapped[str | None]  # of the spec that came with the idempotency key
     spec: Mapped[dict[str, Any]]  # with its defaults filled in, so that a later default changes nothing
@@ -123,7 +124,7 @@ class Job(Base):
     copies: Mapped[dict[str, Any]] = mapped_column(default=dict)  # a dataset's path, to its place in storage
     copied_bytes: Mapped[int] = mapped_column(BigInteger, default=0)
     options: Mapped[dict[str, Any] | None]  # what its kind takes besides the spec
-    result: Mapped[dict[str, Any] | None]  # training has a report among its files instead
+    result: Mapped[dict[str, Any] | None]  # for training, a few figures of its report
     stop_request: Mapped[str | None]  # "pause" or "cancel", while running
 
     nice: Mapped[int] = mapped_column(default=0)  # minus its priority, so that one index orders the queue
@@ -170,6 +171,18 @@ class Hold(Base):
 
     device_uuid: Mapped[str] = mapped_column(primary_key=True)
     job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), index=True)
+
+
+class Resident(Base):
+    """A model that is loaded for chat."""
+
+    __tablename__ = "residents"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    memory_id: Mapped[str]  # a device's
+    memory_bytes: Mapped[int] = mapped_column(BigInteger)
+    wanted: Mapped[bool]  # a job is waiting for that memory
+    expires_at: Mapped[float]
 
 
 class Event(Base):

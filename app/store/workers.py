@@ -30,6 +30,11 @@ class Device:
     used_bytes: int
     utilization: float | None = None  # from 0 to 1
     mig: bool = False
+    machine: str | None = None  # whose main memory it uses, if it has none of its own
+
+    @property
+    def memory_id(self) -> str:
+        return self.machine or self.uuid
 
 
 def register(

@@ -32,6 +32,8 @@ def _pair(values: Values, spec: DataSpec) -> Record:
 
 
 def _preference(values: Values, spec: DataSpec) -> Record:
+    if isinstance(given := values.get("prompt"), dict) and "messages" in given:  # OpenAI's form
+        values = values | {"prompt": given["messages"], "tools": given.get("tools") or values.get("tools")}
     if "prompt" in values:
         context = _prompt(values, spec)
     else:

@@ -11,11 +11,11 @@ from tokenizers import Tokenizer
 
 from loraworks.data.building import IGNORED
 from loraworks.data.reading import NO_LABEL, RecordReader
-from loraworks.data.records import Record
+from loraworks.data.records import Message, Record
 from loraworks.data.rendering import Rendered, Renderer, Span
 from loraworks.data.rows import RowError
 from loraworks.data.sequences import Sequence, joined, with_targets
-from loraworks.data.source_target import SourceAndTarget
+from loraworks.data.source_target import SourceAndTarget, source_text
 from loraworks.data.templates import ChatTemplate
 from loraworks.errors import DataError, SpecError
 from loraworks.models.vocabulary import Vocabulary
@@ -96,6 +96,19 @@ class Encoder:
         rendered = self._render(record)
         encodings = self._backend.encode_batch([r.text for r in rendered], add_special_tokens=False)
         return [s for each in self._found(record, rendered, encodings, False) if (s := self._fitted(each))]
+
+    def prompt(self, messages: list[Message], chat: bool) -> list[int]:
+        """What the model reads before it answers. With no `chat`, a decoder goes on from the text itself."""
+        system = self._spec.system_prompt if chat or self._kind == "encoder_decoder" else None
+        if system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        if self._kind == "encoder_decoder":
+            text, chat = source_text(messages), False
+        elif chat:
+            text = self.renderer.prompt(messages, None).text
+        else:
+            text = "\n\n".join(message["content"] for message in messages)
+        return self._vocabulary.tokenizer(text, add_special_tokens=not chat)["input_ids"]
 
     def _found(
         self, record: Record, rendered: list[Rendered], encodings: list[Any], follows: bool

@@ -62,7 +62,7 @@ class Checkpoints:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def _folder(self, step: int) -> Path:
-        return self._root / f"step-{step:06d}"
+        return self._output / outputs.checkpoint_folder(step)
 
     def save(
         self, step: int, state: dict[str, Any], tensors: Mapping[str, Mapping[str, torch.Tensor]]

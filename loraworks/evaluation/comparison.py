@@ -5,7 +5,6 @@ from typing import Any
 
 from loraworks.data.labels import Outputs
 from loraworks.data.rows import RowError
-from loraworks.data.source_target import source_text
 from loraworks.data.sources import Uploads
 from loraworks.data.tokenizing import Encoder
 from loraworks.engine.reporting import Reporting
@@ -67,16 +66,10 @@ def _encoded_prompts(spec: Spec, vocabulary: Vocabulary, chat: bool) -> list[lis
     room, encoder = min(_PROMPT_TOKENS, (vocabulary.context or _PROMPT_TOKENS) - 1), Encoder(spec, vocabulary)
     encoded = []
     for number, text in enumerate(spec.sample_prompts, 1):
-        turns = [("system", spec.system_prompt), ("user", text)]
-        messages = [{"role": role, "content": content} for role, content in turns if content]
-        if vocabulary.architecture == "encoder_decoder":
-            text = source_text(messages)
-        elif chat:
-            try:
-                text = encoder.renderer.prompt(messages, None).text
-            except RowError as error:
-                raise SpecError(f"sample_prompts, prompt {number}: {error}", "sample_prompts") from None
-        encoded.append(vocabulary.tokenizer(text, add_special_tokens=not chat)["input_ids"])
+        try:
+            encoded.append(encoder.prompt([{"role": "user", "content": text}], chat))
+        except RowError as error:
+            raise SpecError(f"sample_prompts, prompt {number}: {error}", "sample_prompts") from None
         if not 0 < len(encoded[-1]) <= room:
             raise SpecError(
                 f"sample_prompts: prompt {number} should have 1 to {room} tokens. Change it.",

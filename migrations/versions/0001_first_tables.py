@@ -55,6 +55,7 @@ def upgrade() -> None:
     op.create_table(
         "projects",
         *_owned("projects"),
+        _required("labels", sa.JSON),
         sa.Column("request_sha256", sa.Text),
         _required("spec", sa.JSON),
         sa.Column("initial_project", sa.Text, index=True),
@@ -134,6 +135,14 @@ def upgrade() -> None:
         _required("tries", sa.Integer),
         _required("taken_by", sa.JSON),
         sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "residents",
+        sa.Column("id", sa.Text, primary_key=True),
+        _required("memory_id", sa.Text),
+        _required("memory_bytes", sa.BigInteger),
+        _required("wanted", sa.Boolean),
+        _required("expires_at", sa.Double),
     )
     op.create_table(
         "chores",

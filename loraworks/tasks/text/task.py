@@ -180,6 +180,7 @@ class TextTask(Task):
             f"perplexity_{when}": result[f"held_out_{when}"].get("perplexity") for when in ("before", "after")
         }
         found |= {"reference_seconds": self._reference_seconds} if self._preference else {}
+        found |= {"writes_text": self._data.vocabulary.architecture != "encoder"}
         found |= self._comparison.run(subject, reporting)
         reporting.update(phase="exporting")
         subject.plain.activate()

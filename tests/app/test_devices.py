@@ -6,7 +6,7 @@ import pynvml
 import pytest
 import torch
 
-from worker.devices import environment_for, find_devices
+from app.store.devices import environment_for, find_devices
 
 GIB = 2**30
 

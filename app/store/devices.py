@@ -1,10 +1,12 @@
-"""This machine's devices. GPUs are asked through NVML, so that the worker opens no CUDA context."""
+"""This machine's devices. GPUs are asked through NVML, so that no CUDA context is opened."""
 
 import os
 import platform
+import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -17,10 +19,19 @@ from loraworks.memory.host import total_memory
 def find_devices(worker_id: str, most_bytes: int | None) -> list[Device]:
     """Accelerators first. The CPU is the worker's own, so each worker on a machine may run a job on it."""
     total, used = total_memory(), psutil.virtual_memory().used
-    cpu = Device(f"CPU-{worker_id}", "cpu", platform.machine(), total, used, psutil.cpu_percent() / 100)
+    busy = psutil.cpu_percent() / 100
+    cpu = Device(f"CPU-{worker_id}", "cpu", platform.machine(), total, used, busy, machine=_machine())
     apple = platform.system() == "Darwin" and platform.machine() == "arm64"
-    accelerators = [Device(f"MPS-{worker_id}", "mps", "Apple GPU", total, used)] if apple else _visible_gpus()
+    mps = replace(cpu, uuid=f"MPS-{worker_id}", kind="mps", name="Apple GPU", utilization=None)
+    accelerators = [mps] if apple else _visible_gpus()
     return [replace(d, memory_bytes=min(d.memory_bytes, most_bytes or 2**62)) for d in (*accelerators, cpu)]
+
+
+def _machine() -> str:
+    """Containers have host names of their own, but share the kernel's boot id."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
 
 
 def environment_for(devices: list[Device], most_bytes: int | None = None) -> dict[str, str]:

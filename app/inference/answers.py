@@ -1,0 +1,121 @@
+"""An answer as HTTP: written here or fetched from the inference service, and dropped if the caller leaves."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+import httpx
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from app.inference import schemas
+from app.inference.host import Event, Host, Turn
+from app.responses import error_body
+from loraworks.errors import LoraworksError, UnavailableError
+
+EVENTS = "text/event-stream"
+_UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+_RELAYED = ("content-type", "retry-after", "x-should-retry")
+_AWAY = (
+    "The inference service is not answering. Start `loraworks inference`, or check LORAWORKS_INFERENCE_URL."
+)
+
+
+class WhileWanted(Response):
+    """Makes its response only when it is to be sent, and closes the stack as soon as nobody listens."""
+
+    def __init__(self, respond: Callable[[AsyncExitStack], Awaitable[Response]]) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def answer() -> None:
+            await (await self._respond(stack))(scope, asyncio.Future, send)
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        async with AsyncExitStack() as stack:
+            answering, _ = tasks = asyncio.create_task(answer()), asyncio.create_task(watch())
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+            if not answering.cancelled():
+                answering.result()
+
+
+def _event(data: dict[str, Any]) -> bytes:
+    return f"data: {json.dumps(data)}\n\n".encode()
+
+
+def _usage(result: Event) -> dict[str, int]:
+    counts = {name: result[name] for name in ("prompt_tokens", "completion_tokens")}
+    return counts | {"total_tokens": sum(counts.values())}
+
+
+async def written(host: Host, turn: Turn, request: schemas.ChatRequest, stack: AsyncExitStack) -> Response:
+    stack.callback(setattr, turn, "abandoned", True)
+    host.take(turn)
+    events = turn.events()
+    await anext(events)  # until the question is accepted, a fault can still have its own status
+    about = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model}
+    if request.stream:
+        chunks = _chunks(events, about, request.stream_options.include_usage)
+        return StreamingResponse(chunks, headers=_UNBUFFERED, media_type=EVENTS)
+    *pieces, result = [event async for event in events]
+    message = {"content": "".join(piece["text"] for piece in pieces)}
+    choice = {"message": message, "finish_reason": result["finish_reason"]}
+    whole = schemas.ChatCompletion.model_validate(about | {"choices": [choice], "usage": _usage(result)})
+    return Response(whole.model_dump_json(), media_type="application/json")
+
+
+async def _chunks(events: AsyncIterator[Event], about: dict[str, Any], usage: bool) -> AsyncIterator[bytes]:
+    about = about | {"object": "chat.completion.chunk"}
+
+    def chunk(reason: str | None = None, **delta: str) -> bytes:
+        return _event(about | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]})
+
+    yield chunk(role="assistant", content="")
+    try:
+        async for event in events:
+            yield chunk(content=event["text"]) if event["event"] == "text" else chunk(event["finish_reason"])
+    except LoraworksError as error:
+        yield _event(error_body(error))
+        return
+    if usage:
+        yield _event(about | {"choices": [], "usage": _usage(event)})
+    yield b"data: [DONE]\n\n"
+
+
+async def forwarded(
+    service: httpx.AsyncClient, request: schemas.ChatRequest, key: str | None, stack: AsyncExitStack
+) -> Response:
+    """With the caller's own key, which the inference service checks against the same database."""
+
+    async def relayed() -> AsyncIterator[bytes]:
+        try:
+            async for piece in answer.aiter_bytes():
+                yield piece
+        except httpx.HTTPError:
+            yield b"\n\n" + _event(error_body(UnavailableError(_AWAY)))
+
+    headers, body = {"Authorization": key} if key else {}, request.model_dump(exclude_unset=True)
+    try:
+        answer = await stack.enter_async_context(
+            service.stream("POST", "/v1/chat/completions", json=body, headers=headers)
+        )
+        kept = {name: answer.headers[name] for name in _RELAYED if name in answer.headers}
+        if kept.get("content-type", "").startswith(EVENTS):
+            return StreamingResponse(relayed(), headers=kept | _UNBUFFERED)
+        return Response(await answer.aread(), answer.status_code, kept)
+    except httpx.HTTPError as error:
+        raise UnavailableError(_AWAY) from error

@@ -1,0 +1,96 @@
+"""The names that a completed project's models go by.
+
+ft:<base>:<suffix>:<project id>, or the id alone    the tuned model
+the same with :ckpt-step-<N>                        one of its checkpoints
+the same with :base                                 its base, with training's template and system prompt
+<base>                                              that base as it was published
+"""
+
+import re
+from dataclasses import dataclass
+
+from sqlalchemy import Select, select
+from sqlalchemy.orm import Session, contains_eager
+
+from app.context import Context
+from app.store import places
+from app.store.tables import Job, Project
+from loraworks import outputs
+from loraworks.chat.questions import Side
+from loraworks.errors import ConflictError, ModelError, NotFoundError
+from loraworks.spec import Spec
+
+_NAME = re.compile(r"(?:ft:.*:)?(proj-[0-9a-f]+)(?::(base)|:ckpt-step-([0-9]{1,10}))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Model:
+    project: Project
+    side: Side
+    step: int | None = None
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The place of its weights."""
+        if self.step is None:
+            return None
+        folder = outputs.checkpoint_folder(self.step)
+        return places.of_project(self.project.id, str(self.project.job.folder), folder, "weights.safetensors")
+
+
+def tuned_name(project: Project, step: int | None = None) -> str:
+    name = f"ft:{project.spec['base_model']}:{project.labels.get('suffix') or ''}:{project.id}"
+    return name if step is None else f"{name}:ckpt-step-{step}"
+
+
+def _trained(context: Context) -> Select[Project]:
+    query = select(Project).join(Project.job).options(contains_eager(Project.job))
+    return query.where(Job.kind == "train", context.caller.sees(Project)).order_by(Project.number.desc())
+
+
+def able_to_chat(context: Context) -> Select[Project]:
+    return _trained(context).where(Job.state == "completed", Job.result["writes_text"].as_boolean())
+
+
+def named(context: Context, session: Session, name: str) -> Model | None:
+    """Whatever the project's status or kind. None if the name has no project's id in it."""
+    if not (parts := _NAME.fullmatch(name)):
+        return None
+    if not (project := session.scalar(_trained(context).where(Project.id == parts[1]))):
+        raise _unknown(name)
+    return Model(project, "base" if parts[2] else "tuned", int(parts[3]) if parts[3] else None)
+
+
+def find(context: Context, name: str) -> Model:
+    """One that can chat."""
+    with context.database.read() as session:
+        if not (model := named(context, session, name)):
+            on_it = able_to_chat(context).where(Job.result["base_model"].as_string() == name).limit(1)
+            if not (name.isprintable() and (project := session.scalar(on_it))):
+                raise _unknown(name)
+            return Model(project, "stock")
+    job = model.project.job
+    if job.state != "completed":
+        raise ConflictError(
+            f"The project has no model yet: its status is {job.state}. Try when it has completed.", "model"
+        )
+    if not (job.result or {}).get("writes_text"):
+        raise ModelError(
+            f"The project {job.project_id} cannot chat: it trained an image model or an encoder, which "
+            "writes no text. Download its result to use it.",
+            "model",
+        )
+    if model.checkpoint and context.storage.size(model.checkpoint) is None:
+        raise _unknown(name)
+    return model
+
+
+def base_of(context: Context, project: Project) -> str:
+    """A hub id, or a folder that is inside this machine's data roots."""
+    return context.confined(Spec.parse(project.spec), "merge").base_model
+
+
+def _unknown(name: str) -> NotFoundError:
+    return NotFoundError(
+        f'There is no model "{name[:200]}". GET /v1/models lists those of completed projects.', "model"
+    )

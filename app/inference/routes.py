@@ -1,0 +1,65 @@
+"""OpenAI's routes for models and chat."""
+
+from functools import partial
+from typing import Any
+
+import httpx
+from fastapi import APIRouter, FastAPI, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from app.context import Service
+from app.inference import answers, models, schemas
+from app.inference.host import Host, Turn
+from app.openai.shapes import Listing
+from app.store.tables import Project
+from app.store.upkeep import Store
+
+router = APIRouter(tags=["chat"])
+
+_MOST_LISTED = 1000
+
+
+def add_inference(app: FastAPI, store: Store, url: str | None) -> None:
+    """Chats go to the service at `url`, or else to a process that this one starts when the first comes."""
+    options: dict[str, Any] = {
+        "timeout": httpx.Timeout(None, connect=5),
+        "limits": httpx.Limits(max_keepalive_connections=0),
+        "trust_env": False,
+    }
+    app.state.inference = httpx.AsyncClient(base_url=url, **options) if url else Host(store)
+
+
+def _shown(name: str, project: Project) -> schemas.ChatModel:
+    return schemas.ChatModel(id=name, created=int(project.job.completed_at or 0))
+
+
+@router.get("/models")
+def list_models(context: Service) -> Listing[schemas.ChatModel]:
+    """The tuned models of the newest 1,000 completed projects that can chat, and then their bases."""
+    with context.database.read() as session:
+        found = session.scalars(models.able_to_chat(context).limit(_MOST_LISTED)).all()
+    names = {models.tuned_name(project): project for project in found}
+    for project in found:
+        names.setdefault(project.spec["base_model"], project)
+    return Listing(data=[_shown(*each) for each in names.items()], has_more=False)
+
+
+@router.get("/models/{id:path}")
+def get_model(id: str, context: Service) -> schemas.ChatModel:
+    """Any name that chat takes."""
+    return _shown(id, models.find(context, id).project)
+
+
+@router.post(
+    "/chat/completions",
+    response_model=schemas.ChatCompletion,
+    responses={200: {"content": {answers.EVENTS: {}}}},
+)
+async def create_chat_completion(body: schemas.ChatRequest, request: Request, context: Service) -> Response:
+    """`model` is a `fine_tuned_model` or a completed project's id; with `:base` after it, that one's base."""
+    model, inference = await run_in_threadpool(models.find, context, body.model), request.app.state.inference
+    if not isinstance(inference, Host):
+        key = request.headers.get("authorization", "").encode("ascii", "ignore").decode()
+        return answers.WhileWanted(partial(answers.forwarded, inference, body, key))
+    turn = Turn(model, await run_in_threadpool(models.base_of, context, model.project), body.asked())
+    return answers.WhileWanted(partial(answers.written, inference, turn, body))

@@ -1,0 +1,1 @@
+"""OpenAI's files and fine-tuning jobs, as a translation onto uploads and projects."""

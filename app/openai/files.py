@@ -1,0 +1,102 @@
+"""/v1/files: uploads, under OpenAI's names."""
+
+from typing import Annotated, Literal
+from urllib.parse import quote
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
+from sqlalchemy import false, select
+
+from app.context import Service
+from app.datasets import logic
+from app.datasets.routes import multipart, take_upload
+from app.openai.shapes import Listing
+from app.responses import After, IdempotencyKey, answers_with
+from app.store import paging, places
+from app.store.tables import Dataset
+from loraworks.errors import InputError
+
+router = APIRouter(prefix="/files", tags=["OpenAI files"])
+
+_PURPOSE = "fine-tune"
+
+
+class File(BaseModel):
+    id: str
+    object: Literal["file"] = "file"
+    bytes: int
+    created_at: int
+    filename: str
+    purpose: str = _PURPOSE
+    status: Literal["processed"] = "processed"  # its rows are checked when a job names it
+
+
+class Deleted(BaseModel):
+    id: str
+    object: Literal["file"] = "file"
+    deleted: bool = True
+
+
+def _shown(upload: Dataset) -> File:
+    return File(
+        id=upload.id, bytes=upload.size_bytes, created_at=int(upload.created_at), filename=upload.filename
+    )
+
+
+def _check_form(fields: dict[str, str]) -> None:
+    for name in (name.partition("[")[0] for name in fields if name != "purpose"):
+        raise InputError(f"{name} is not supported. Leave it out.", name)
+    if fields.get("purpose") != _PURPOSE:
+        raise InputError(f'purpose should be "{_PURPOSE}". No other is supported.', "purpose")
+
+
+@router.post("", openapi_extra=multipart(purpose={"type": "string", "enum": [_PURPOSE]}))
+async def create_file(request: Request, context: Service, idempotency_key: IdempotencyKey = None) -> File:
+    """The same as `POST /api/v1/datasets`, and so in any format that is read."""
+    return _shown(await take_upload(request, context, idempotency_key, _check_form))
+
+
+@router.get("")
+def list_files(
+    context: Service,
+    after: After = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    order: Literal["asc", "desc"] = "desc",
+    purpose: str = _PURPOSE,
+) -> Listing[File]:
+    """Every upload has the purpose `fine-tune`."""
+    query = select(Dataset) if purpose == _PURPOSE else select(Dataset).where(false())
+    with context.database.read() as session:
+        found, more = paging.page(
+            session, Dataset, query, context.caller.sees(Dataset), after, limit, oldest_first=order == "asc"
+        )
+        return Listing(data=list(map(_shown, found)), has_more=more)
+
+
+@router.get("/{id}")
+def get_file(id: str, context: Service) -> File:
+    """An upload's name and size."""
+    with context.database.read() as session:
+        return _shown(logic.find(context, session, id))
+
+
+@router.get("/{id}/content", **answers_with("application/octet-stream"))
+def get_file_content(id: str, context: Service) -> Response:
+    """As it was sent."""
+    with context.database.read() as session:
+        upload = logic.find(context, session, id)
+    headers = {
+        "Content-Length": str(upload.size_bytes),
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(upload.filename)}",
+        "X-Content-Type-Options": "nosniff",
+    }
+    pieces = context.storage.pieces(places.of_dataset(upload.sha256))
+    return StreamingResponse(pieces, headers=headers, media_type="application/octet-stream")
+
+
+@router.delete("/{id}")
+def delete_file(id: str, context: Service) -> Deleted:
+    """Unless a job that has not succeeded uses it."""
+    logic.remove(context, id)
+    return Deleted(id=id)

@@ -1,0 +1,108 @@
+"""A job's events and checkpoints, the newest first, read off its row and its files.
+
+Neither steps nor checkpoints record the time of day, so theirs is the job's start plus the steps so far.
+"""
+
+import json
+import re
+from typing import Any
+
+from app.context import Context
+from app.inference.models import tuned_name
+from app.openai.schemas import JobCheckpoint, JobEvent
+from app.openai.shapes import Listing
+from app.projects.logic import output_place
+from app.store.tables import Project
+from loraworks import outputs
+from loraworks.errors import InputError
+
+_SECONDS = re.compile(rb'"seconds": ([\d.e+-]+)')
+# A step's place among the events is its number.
+_CREATED, _STARTED, _ENDED = -1, 0, 10**10
+_ENDINGS = {
+    "completed": "The job has successfully completed",
+    "cancelled": "The job was cancelled",
+    "paused": "The job is paused",
+}
+
+
+def _id(kind: str, project: Project, number: int) -> str:
+    return f"{kind}-{project.id.removeprefix('proj-')}-{number + 1}"
+
+
+def _before(kind: str, project: Project, after: str | None) -> int:
+    """An id carries its place, so paging goes on even if a crash has since undone that step."""
+    if after is None:
+        return _ENDED + 1
+    if not (found := re.fullmatch(rf"{kind}-{project.id.removeprefix('proj-')}-([0-9]+)", after)):
+        raise InputError("after should be the id of the last item of the page before.", "after")
+    return int(found[1]) - 1
+
+
+def _time(project: Project, seconds: float) -> int:
+    job = project.job
+    return int(min((job.started_at or project.created_at) + seconds, job.completed_at or 2**62))
+
+
+def events(context: Context, project: Project, after: str | None, limit: int) -> Listing[JobEvent]:
+    job, before, place = project.job, _before("ftevent", project, after), output_place(project)
+    text = b"".join(context.storage.pieces(f"{place}/{outputs.METRICS}")) if place else b""
+    lines = text.split(b"\n")[:-1][: max(0, before - 1)]
+    first = max(0, len(lines) - limit - 1)
+    seconds = sum(map(float, _SECONDS.findall(b"".join(lines[:first]))))
+
+    found: dict[int, dict[str, Any]] = {
+        _CREATED: {"created_at": int(project.created_at), "message": f"Created fine-tuning job: {project.id}"}
+    }
+    if job.started_at:
+        found[_STARTED] = {"created_at": _time(project, 0), "message": "Fine-tuning job started"}
+    for line in map(json.loads, lines[first:]):
+        seconds += line["seconds"]
+        found[line["step"]] = _step(line, job.progress.get("total_steps")) | {
+            "created_at": _time(project, seconds)
+        }
+    if message := job.error_message if job.state == "failed" else _ENDINGS.get(job.state):
+        level = "error" if job.state == "failed" else "info"
+        ended = int(job.completed_at or _time(project, seconds))
+        found[_ENDED] = {"created_at": ended, "message": message, "level": level}
+
+    numbers = [number for number in reversed(found) if number < before]
+    data = [JobEvent(id=_id("ftevent", project, number), **found[number]) for number in numbers[:limit]]
+    return Listing(data=data, has_more=len(numbers) > limit)
+
+
+def _step(line: dict[str, Any], total: int | None) -> dict[str, Any]:
+    losses = {"training loss": line["loss"], "full validation loss": line.get("eval_loss")}
+    told = ", ".join(f"{name}={loss:.2f}" for name, loss in losses.items() if loss is not None)
+    data = {"step": line["step"], "total_steps": total, "train_loss": line["loss"]}
+    return {
+        "type": "metrics",
+        "level": "warn" if line.get("skipped") else "info",
+        "message": f"Step {line['step']}/{total or '?'}: {told or 'the loss is not finite'}",
+        "data": data | ({"full_valid_loss": line["eval_loss"]} if "eval_loss" in line else {}),
+    }
+
+
+def checkpoints(context: Context, project: Project, after: str | None, limit: int) -> Listing[JobCheckpoint]:
+    before, place = _before("ftckpt", project, after), output_place(project)
+    names = context.storage.sizes(f"{place}/{outputs.CHECKPOINTS}") if place else {}
+    whole = (re.fullmatch(r"step-([0-9]+)/state\.json", name) for name in names)
+    steps = sorted((int(found[1]) for found in whole if found and int(found[1]) < before), reverse=True)
+    data = []
+    for step in steps[:limit]:
+        state = b"".join(context.storage.pieces(f"{place}/{outputs.checkpoint_folder(step)}/state.json"))
+        if not state:  # it was pruned meanwhile
+            continue
+        totals = json.loads(state)["totals"]
+        held_out = totals["latest"]["loss"] if totals["evaluated_step"] == step else None
+        data.append(
+            JobCheckpoint(
+                id=_id("ftckpt", project, step),
+                created_at=_time(project, totals["step_seconds"]),
+                fine_tuning_job_id=project.id,
+                fine_tuned_model_checkpoint=tuned_name(project, step),
+                step_number=step,
+                metrics={"step": step, "train_loss": totals["loss"], "full_valid_loss": held_out},
+            )
+        )
+    return Listing(data=data, has_more=len(steps) > limit)

@@ -1,0 +1,138 @@
+"""A fine-tuning job's request as a spec, and a project as a fine-tuning job."""
+
+import re
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from app.context import Context
+from app.inference import models
+from app.openai.schemas import FineTuningJob, JobRequest
+from app.store import inputs
+from app.store.tables import Project
+from loraworks.data.reading import CHECKED_BYTES, record_readers
+from loraworks.errors import DataError, InputError, ModelError, SpecError
+from loraworks.spec import Spec
+
+_UNIT_RATE = 2e-4  # the learning rate at a multiplier of 1
+_OPENAIS_OWN = re.compile(r"(gpt-[3-9]|o[1-9]\b|babbage-|davinci-)[\w.-]*")
+_THEIR_NAMES = {
+    "base_model": "model",
+    "initial_project": "model",
+    "dataset_id": "training_file",
+    "eval_dataset_id": "validation_file",
+    "num_epochs": "n_epochs",
+    "learning_rate": "learning_rate_multiplier",
+    "dpo_beta": "beta",
+    "method": "training_method",
+}
+_STATUSES = {"created": "validating_files", "paused": "queued", "completed": "succeeded"}
+
+
+def spec_of(context: Context, request: JobRequest) -> Spec:
+    tuning, own = request.settings().model_dump(), request.model_extra or {}
+    multiplier = tuning["learning_rate_multiplier"]
+    theirs = _start(context, request.model) | {
+        "dataset_id": request.training_file,
+        "eval_dataset_id": request.validation_file,
+        "seed": request.seed,
+        "method": request.training_method,
+        "num_epochs": tuning["n_epochs"],
+        "batch_size": tuning["batch_size"],
+        "learning_rate": None if multiplier == "auto" else multiplier * _UNIT_RATE,
+        "dpo_beta": tuning.get("beta"),
+    }
+    theirs = {name: value for name, value in theirs.items() if value not in (None, "auto")}
+    for name, other in ({name: name for name in theirs} | {"max_steps": "num_epochs"}).items():
+        if name in own and other in theirs:
+            theirs_is = _THEIR_NAMES.get(other, f"hyperparameters.{other}")
+            raise SpecError(f"{name} and {theirs_is} set the same thing. Keep one.", name)
+    settings = {"name": request.suffix} | theirs | own
+    # OpenAI trains on the whole file, unless something here asks for a held-out share.
+    return Spec.parse(settings if Spec.parse(settings).needs_held_out() else {"eval_fraction": 0} | settings)
+
+
+def _start(context: Context, name: str) -> dict[str, Any]:
+    if _OPENAIS_OWN.fullmatch(name):
+        raise ModelError(
+            f'model "{name}" is OpenAI\'s own, whose weights cannot be had. Name a hub id such as '
+            "HuggingFaceTB/SmolLM2-135M-Instruct, or a folder on the server.",
+            "model",
+        )
+    with context.database.read() as session:
+        if not (earlier := models.named(context, session, name)):
+            return {"base_model": name}
+    if earlier.step is not None:
+        raise ModelError("Training from a checkpoint is not supported. Name the fine_tuned_model.", "model")
+    further = {"initial_project": earlier.project.id} if earlier.side == "tuned" else {}
+    return {"base_model": earlier.project.spec["base_model"]} | further
+
+
+def method_of(context: Context, request: JobRequest, spec: Spec) -> str | None:
+    """The rows decide how a project trains, so a method that they do not suit is refused."""
+    asked, found = request.method and request.method.type, None
+    # Any fault in the data is for the project's own check to report.
+    with suppress(InputError, StopIteration), tempfile.TemporaryDirectory() as scratch:
+        with context.database.read() as session:
+            uploads = inputs.uploads_of(session, spec, "train", context.caller.only)
+        upload = next(u for u in uploads if u.id == spec.dataset_id and u.size_bytes <= CHECKED_BYTES)
+        files = inputs.fetch_uploads(context.storage, [upload], Path(scratch))
+        alone = spec.model_copy(update={"eval_dataset_id": None, "eval_dataset_path": None, "filter": None})
+        found = "dpo" if next(iter(record_readers(alone, files)[0])).chosen else "supervised"
+    if asked and found and asked != found:
+        has = "preference pairs" if found == "dpo" else "no preferred_output and non_preferred_output"
+        raise DataError(f'method.type is "{asked}", but training_file has {has}. Change one.', "method.type")
+    return found or asked
+
+
+def in_their_words(error: InputError) -> InputError:
+    if theirs := _THEIR_NAMES.get(ours := error.param or ""):
+        return type(error)(re.sub(f"^{ours} ", f"{theirs} ", error.message), theirs)
+    return error
+
+
+def status_of(project: Project) -> str:
+    """A cancel that has been asked for wins over every other outcome."""
+    job = project.job
+    return "cancelled" if job.stop_request == "cancel" else _STATUSES.get(job.state, job.state)
+
+
+def _hyperparameters(project: Project) -> dict[str, Any]:
+    spec = project.spec
+    epochs, rate, batch = spec["num_epochs"], spec["learning_rate"], spec["batch_size"]
+    whole = epochs != "auto" and epochs == int(epochs) and not spec["max_steps"]
+    asked = batch if batch == "auto" else batch * spec["gradient_accumulation_steps"]
+    return {
+        "n_epochs": int(epochs) if whole else "auto",
+        "batch_size": (project.job.result or {}).get("examples_per_step", asked),
+        "learning_rate_multiplier": rate if rate == "auto" else round(rate / _UNIT_RATE, 10),
+    }
+
+
+def job_of(project: Project) -> FineTuningJob:
+    spec, job, labels, status = project.spec, project.job, project.labels, status_of(project)
+    result, tuning, kind = job.result or {}, _hyperparameters(project), labels.get("method")
+    beta = {"beta": spec["dpo_beta"]} if kind == "dpo" else {}
+    left = job.progress.get("eta_seconds") if status == "running" else None
+    shown = {
+        "id": project.id,
+        "model": labels.get("model", spec["base_model"]),
+        "status": status,
+        "paused": job.state == "paused",
+        "fine_tuned_model": models.tuned_name(project) if status == "succeeded" else None,
+        "error": {"code": job.error_code, "message": job.error_message} if status == "failed" else None,
+        "training_file": spec["dataset_id"] or spec["dataset_path"] or spec["dataset_name"] or "",
+        "validation_file": spec["eval_dataset_id"] or spec["eval_dataset_path"],
+        "hyperparameters": tuning,
+        "method": kind and {"type": kind, kind: {"hyperparameters": tuning | beta}},
+        "seed": spec["seed"],
+        "metadata": labels.get("metadata"),
+        "user_provided_suffix": labels.get("suffix"),
+        "trained_tokens": result.get("tokens"),
+        "created_at": int(project.created_at),
+        "estimated_finish": left and int(time.time() + left),
+        "finished_at": job.completed_at and int(job.completed_at),
+    }
+    return FineTuningJob.model_validate(shown)

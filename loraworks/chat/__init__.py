@@ -1,0 +1,1 @@
+"""Talking with what a run has trained, in a process of its own."""

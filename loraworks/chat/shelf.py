@@ -1,0 +1,103 @@
+"""One base model in memory, and the adapters that were last put on it."""
+
+import copy
+import gc
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from loraworks.chat.questions import Source
+from loraworks.data.records import Message
+from loraworks.data.rows import RowError
+from loraworks.data.tokenizing import Encoder
+from loraworks.errors import InputError
+from loraworks.export.description import Description
+from loraworks.export.loading import trained_vocabulary
+from loraworks.models.base import add_new_tokens, load_base
+from loraworks.models.devices import PRECISIONS
+from loraworks.models.hub import loading
+from loraworks.models.vocabulary import Vocabulary, load_vocabulary
+from loraworks.spec import DataSpec
+
+_KEPT = 2  # a base and its adapter, side by side
+_CONTEXT = 8192
+
+
+@dataclass(frozen=True)
+class Speaker:
+    model: Any
+    vocabulary: Vocabulary
+    encoder: Encoder
+    context: int  # tokens of a conversation and its answer together
+
+    def prompt(self, messages: list[Message]) -> list[int]:
+        try:
+            return self.encoder.prompt(messages, bool(self.vocabulary.tokenizer.chat_template))
+        except RowError as error:
+            raise InputError(f"messages cannot be used: {error}", "messages") from None
+
+
+class Shelf:
+    """Every source that it is given must have the same weights under it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._base: Any = None
+        self._speakers: dict[Source, Speaker] = {}
+
+    def speaker(self, source: Source) -> Speaker:
+        if source not in self._speakers and len(self._speakers) == _KEPT:
+            del self._speakers[next(iter(self._speakers))]
+            gc.collect()
+        self._speakers[source] = self._speakers.pop(source, None) or self._load(source)
+        return self._speakers[source]
+
+    def _load(self, source: Source) -> Speaker:
+        run = Description.read(Path(source.export)).model_copy(update={"base_model": source.base_model})
+        stock, tuned, whole = source.side == "stock", source.side == "tuned", run.method == "full"
+        vocabulary = load_vocabulary(run.base_model) if stock else trained_vocabulary(run)
+        if self._base is None:
+            name, dtype = (
+                source.export if tuned and whole else run.base_model,
+                PRECISIONS[run.mixed_precision],
+            )
+            self._base = load_base(name, vocabulary.config, self._device, dtype, run.quantization)
+        model = self._base
+        if not (tuned and whole):
+            model = _sharing_weights(model, own_embeddings=bool(vocabulary.spellings))
+            add_new_tokens(model, vocabulary)
+        if tuned and not whole:
+            with loading(source.export, "adapter"), warnings.catch_warnings(action="ignore"):
+                model = PeftModel.from_pretrained(model, source.export)
+        if source.checkpoint:
+            _put_weights(model, source.checkpoint)
+        spec = DataSpec(dataset_path=source.export, system_prompt=None if stock else run.system_prompt)
+        context = max(_CONTEXT, run.max_seq_length)
+        return Speaker(
+            model.eval(), vocabulary, Encoder(spec, vocabulary), min(context, vocabulary.context or context)
+        )
+
+
+def _sharing_weights(base: Any, own_embeddings: bool) -> Any:
+    """New modules around the same tensors, so that no adapter leaves a trace on the base.
+
+    PEFT's own unloading keeps trained biases and whole modules. What is written in place is copied.
+    """
+    ends = (base.get_input_embeddings(), base.get_output_embeddings()) if own_embeddings else ()
+    shared = {id(p): p for name, p in base.named_parameters() if name.rpartition(".")[2] != "bias"}
+    for end in ends:
+        shared.pop(id(end.weight), None)
+    return copy.deepcopy(base, shared)
+
+
+@torch.no_grad()
+def _put_weights(model: Any, file: str) -> None:
+    parameters = dict(model.named_parameters())
+    for name, tensor in load_file(file).items():
+        if not name.startswith("heads."):
+            parameters[name].copy_(tensor)
