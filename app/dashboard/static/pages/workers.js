@@ -33,7 +33,7 @@ function worker({ id, hostname, version, status, started_at: started, devices })
   return card(hostname, badge(TONES[status], format.capital(status)), about, h(".devices", devices.map(device)));
 }
 
-function device({ kind, name, mig, memory_bytes: memory, used_bytes: used, utilization, project_id: job }) {
+function device({ kind, name, mig, memory_bytes: memory, used_bytes: used, chat_bytes: chat, utilization, project_id: job }) {
   const gauge = (label, text, share) => h(".gauge", h(".row.apart", h("span.muted", label), h("span", text)), meter(share, label));
   const work = job?.startsWith("proj-") ? h("a", { href: `#/projects/${job}` }, "Open its project") : job ? "Measuring a plan" : "Free";
   return h(
@@ -41,6 +41,6 @@ function device({ kind, name, mig, memory_bytes: memory, used_bytes: used, utili
     h(".row.apart", h("h3.row", icon("chip"), name), h("span.tag", mig ? "MIG" : kind.toUpperCase())),
     gauge("Memory", `${format.bytes(used)} of ${format.bytes(memory)}`, Math.min(1, used / memory)),
     utilization != null && gauge("Load", format.percent(utilization), utilization),
-    h("p.muted", work),
+    h(".row.apart.muted", h("span", work), chat > 0 && h("span", `${format.bytes(chat)} held for chat`)),
   );
 }
