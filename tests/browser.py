@@ -6,6 +6,8 @@ from playwright.sync_api import sync_playwright
 
 from tests.servers import program
 
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
+PATIENCE = 120_000  # milliseconds, for what waits on a process
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 
 

@@ -26,7 +26,7 @@ class Run:
         self._store = store
         job, _ = store.do(jobs.claim, offer(), 3600)
         self.id, self.attempt, self.step = job.project_id, jobs.Attempt(job.id, job.attempt), 0
-        self._name = places.attempt_folder(job.id, job.attempt)
+        self.spec, self._name = job.spec, places.attempt_folder(job.id, job.attempt)
         self.folder = service.home / places.of_project(self.id, self._name)
         self.folder.mkdir(parents=True)
 

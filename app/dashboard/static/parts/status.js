@@ -10,7 +10,7 @@ export const statusName = (status) => (status === "created" ? "Not started" : fo
 export const statusBadge = ({ status, phase }) => badge(status, phase ? format.capital(phase) : statusName(status));
 
 export const stepsDone = ({ current_step: step, total_steps: total }) =>
-  total ? `Step ${format.count(step)} of ${format.count(total)}` : "No steps yet";
+  total ? `Step ${format.count(step)} of ${format.count(total)}` : step ? format.counted(step, "step") : "No steps yet";
 
 export function outlook(project) {
   if (project.queue_position) {
