@@ -78,9 +78,7 @@ def listen(url: str, key: str, projects: list[str], opened: Any, done: Any) -> N
 
     asyncio.run(all_of_them())
     cuts = statistics.quantiles(lags, n=100)
-    print(
-        f"  {len(lags):,} steps arrived, a median of {cuts[49]:.2f} s after they were written; 99%: {cuts[98]:.2f} s"
-    )
+    print(f"  {len(lags):,} steps came; lag: median {cuts[49]:.2f} s, 99th percentile {cuts[98]:.2f} s")
 
 
 @contextmanager

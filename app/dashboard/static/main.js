@@ -30,6 +30,7 @@ async function show(name) {
   let content;
   try {
     const page = (name ??= routed) ? (await import(`./pages/${name}.js`)).default : missing;
+    if (signal.aborted) return;
     content = await page({ parts: pattern?.exec(path).slice(1), query: new URLSearchParams(query), signal });
   } catch (error) {
     content = error.status === 404 ? missing() : failure(error, () => show());

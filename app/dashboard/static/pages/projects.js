@@ -116,7 +116,10 @@ function row(first, checked, pick) {
   const model = h("p.muted.clipped", format.modelName(first.base_model));
   const cells = ["status", "progress", "figure", "figure", "muted.created"].map((look) => h(`td.${look}`));
 
+  let drawn;
+
   function update(project) {
+    if (drawn === (drawn = JSON.stringify(project) + format.ago(project.created_at))) return;
     name.textContent = format.projectName(project);
     const note = project.error_message ?? project.queue_note;
     const words = note

@@ -15,7 +15,7 @@ export const link = (label, href, options) => control("a", label, { href, ...opt
 export function button(label, action, options) {
   const element = control("button", label, { type: "button", ...options });
   element.addEventListener("click", async () => {
-    if (element.ariaBusy) return;
+    if (element.ariaBusy || element.ariaDisabled === "true") return;
     element.ariaBusy = "true";
     try {
       await action();

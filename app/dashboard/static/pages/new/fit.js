@@ -60,7 +60,7 @@ export function fitCard(draft, signal) {
     if (checked === (checked = JSON.stringify({ ...draft.spec, name: undefined }))) return;
     const text = asking ? "The settings have changed. Check again." : "See the memory and the time that it will take, before you start.";
     asking?.abort();
-    start.disabled = Boolean(draft.lack);
+    start.ariaDisabled = Boolean(draft.lack);
     fill(body, h("p.muted", text));
   });
   return card("Does it fit?", [device, start], body);

@@ -83,7 +83,8 @@ function startBar(draft, request) {
   const buttons = [button("Save for later", () => submit(false)), button("Start training", () => submit(true), { icon: "play", primary: true })];
   draft.watch(() => {
     once = crypto.getRandomValues(new Uint32Array(4)).join("-"); // so that a second try makes no second project
-    for (const each of buttons) each.disabled = Boolean(draft.lack);
+    // Not `disabled`, so that a press still ends the typing that would enable it.
+    for (const each of buttons) each.ariaDisabled = Boolean(draft.lack);
     summary.textContent = draft.lack ? `${draft.lack} to start.` : `Ready to train ${format.modelName(draft.spec.base_model)}.`;
     fill(refused);
   });

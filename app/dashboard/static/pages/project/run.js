@@ -18,6 +18,7 @@ export class Run {
   #watchers = { project: [], curves: [], log: [], files: [] };
   #versions = {};
   #following;
+  #stale = true;
   #refreshed = Promise.resolve();
 
   constructor(project, signal, onLink) {
@@ -25,7 +26,7 @@ export class Run {
     this.#follow();
     this.refresh();
     const underWay = () => [this.project, ...this.jobs].some(({ status }) => ["queued", "running"].includes(status));
-    every(3, signal, async () => (underWay() || !this.files) && this.refresh(), () => {});
+    every(3, signal, async () => (underWay() || this.#stale) && this.refresh(), () => {});
   }
 
   /** `watcher` is called now, and whenever one of those parts changes. */
@@ -41,8 +42,9 @@ export class Run {
   async act(action) {
     const ended = ENDED.includes(this.project.status);
     const project = await api(projectPath(this.id, action), { method: "POST" });
-    if (ended) this.#follow(); // otherwise the stream is open, and may be ahead of this answer
-    if (ended) this.#progress(project);
+    if (!ended) return; // the stream is open, and may be ahead of this answer
+    this.#progress(project);
+    this.#follow();
   }
 
   #follow() {
@@ -92,6 +94,7 @@ export class Run {
   }
 
   async #fetch() {
+    this.#stale = true;
     const get = (path) => api(path, { signal: this.signal });
     const lists = ["artifacts", "jobs", "attempts"].map(async (name) => (await get(projectPath(this.id, name))).data);
     const [{ started_at, completed_at }, files, jobs, attempts] = await Promise.all([get(projectPath(this.id)), ...lists]);
@@ -104,6 +107,7 @@ export class Run {
     await Promise.all(fetched);
     Object.assign(this.project, { started_at, completed_at });
     Object.assign(this, { files, jobs, attempts });
+    this.#stale = false;
     this.onLink(null);
     this.#changed("files");
   }
