@@ -64,7 +64,7 @@ def test_from_dropping_a_csv_to_a_live_curve_a_download_and_a_chat(page, service
     expect(sample.locator("mark")).to_have_text("tea is ready<|im_end|>", timeout=PATIENCE)
     expect(sample).to_contain_text(MARKUP)
     press(page, "Check")
-    expect(page.get_by_text("It fits.")).to_be_visible(timeout=PATIENCE)
+    expect(page.get_by_text("It fits.", exact=True)).to_be_visible(timeout=PATIENCE)
     press(page, "Start training")
 
     expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
@@ -116,7 +116,7 @@ def test_from_dropping_a_csv_to_a_live_curve_a_download_and_a_chat(page, service
 
 
 def test_unclear_columns_lead_to_the_setting_and_the_request_works_from_a_shell(page, service, llama):
-    page.refusals = [422]
+    page.refusals = ["status of 422"]
     page.goto("/#/new")
     drop(page, "words.csv", spreadsheet(["english", "french"], "roue"))
     page.get_by_label("Base model").fill(llama)

@@ -36,9 +36,13 @@ def visit(page, service, request):
     """Opens a page as a new user, whom `service.http` then is too."""
     key = service.client(service.key).post("/keys", json={"name": request.node.name[:100]}).json()["key"]
     service.http = service.client(key)
-    page.goto("/static/icon.svg")
-    page.evaluate("key => localStorage.setItem('loraworks.key', key)", key)
-    return lambda path: page.goto(f"/#{path}")
+
+    def visit(path, key=key):
+        if page.url == "about:blank":
+            page.add_init_script(f"localStorage.setItem('loraworks.key', '{key}')")
+        page.goto(f"/#{path}")
+
+    return visit
 
 
 @pytest.fixture
@@ -99,7 +103,7 @@ def test_the_browser_refuses_markup_and_inline_scripts(page, visit):
 
 
 def test_a_key_is_asked_for_and_shows_only_its_own(page, service, visit, start):
-    page.refusals = [401, 403, 404]
+    page.refusals = ["status of 401", "status of 403", "status of 404"]
     run = start(name="a secret plan")
     run.write("train.log", "a line\n")
     stranger = service.client(service.key).post("/keys", json={"name": "stranger"}).json()
@@ -225,7 +229,6 @@ def test_no_page_is_wider_than_a_phone(page, service, visit, start):
     run, other = start(name="x" * 300, system_prompt="y" * 300), start()
     run.write("train.log", "z" * 300 + "\n")
     service.store.do(workers.register, "w", offer(24, 80).devices, 60)
-    page.evaluate("key => localStorage.setItem('loraworks.key', key)", service.key)
     page.set_viewport_size({"width": 360, "height": 640})
     paths = {
         "/": ".projects",
@@ -241,6 +244,6 @@ def test_no_page_is_wider_than_a_phone(page, service, visit, start):
     }.items():
         paths[f"/projects/{run.id}/{name}"] = part
     for path, part in paths.items():
-        visit(path)
+        visit(path, service.key)
         expect(page.locator(part).first).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path

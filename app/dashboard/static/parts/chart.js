@@ -22,8 +22,8 @@ export function chart(label, tall = false) {
   function draw() {
     const { clientWidth: width, clientHeight: height } = plot;
     const lines = wanted.lines.map((line) => (wanted.log ? positive(line) : line)).filter((line) => line.steps?.length);
-    const keys = lines.map((line) => h("span", swatch(line.color), line.label));
-    if (wanted.limit) keys.push(h("span", h("i.swatch.limit"), "Limit"));
+    const keys = lines.map((line) => h("div", swatch(line.color), h("span.clipped", line.label)));
+    if (wanted.limit) keys.push(h("div", h("i.swatch.limit"), "Limit"));
     fill(legend, keys.length > 1 && keys);
     drawn = width && lines.length ? { ...axes(wanted, lines, width, height), lines, width, height } : null;
     const nothing = svg("text.nothing", { x: "50%", y: "50%" }, "No values yet");

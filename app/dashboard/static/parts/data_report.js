@@ -26,7 +26,7 @@ function source({ name, rows, kept, dropped, shapes, role }) {
 function text(report) {
   const { lengths, trained_tokens: trained, total_tokens: total } = report;
   const bars = lengths.histogram.map((bar) => [`${bar.from} to ${bar.to} tokens`, bar.count]);
-  const ends = [`${format.count(lengths.min)} tokens`, `median ${format.count(lengths.median)}`, format.count(lengths.max)];
+  const ends = [lengths.min, lengths.max].map((length) => format.counted(length, "token"));
   return [
     figures([
       ["Examples", format.count(report.train_sequences), `${format.count(report.held_out_sequences)} more held out`],
@@ -36,7 +36,7 @@ function text(report) {
     ]),
     h(".row.apart", h("h3", "What the model sees"), h("span.muted", h("mark", "Highlighted"), " tokens are trained")),
     report.samples.map(sample),
-    h("h3", "Lengths"),
+    h(".row.apart", h("h3", "Lengths"), h("span.muted", `The median is ${format.count(lengths.median)}`)),
     h("div", histogram(bars), h(".row.apart.muted", ends.map((end) => h("small", end)))),
   ];
 }

@@ -19,7 +19,7 @@ export function planView(plan, apply) {
       ".gauge",
       h(".row.apart", h("span", "Peak memory"), h("b", `${format.bytes(peak)} of ${format.bytes(budget)}`)),
       meter(Math.min(1, peak / budget), "Peak memory", plan.fits ? "completed" : "failed"),
-      parts.length > 0 && h("p.muted", parts.map(([part, size]) => `${format.capital(part)} ${format.bytes(size)}`).join(" · ")),
+      parts.length > 0 && h(".row.muted.breakdown", parts.map(([part, size]) => h("span", `${format.capital(part)} `, h("b", format.bytes(size))))),
     ),
     facts({
       Device: `${plan.device}${several}, ${plan.mixed_precision.replace("no", "fp32")}`,

@@ -16,7 +16,7 @@ export class Run {
   attempts = [];
   documents = {};
   #watchers = { project: [], curves: [], log: [], files: [] };
-  #versions = {};
+  #sizes = {};
   #following;
   #stale = true;
   #refreshed = Promise.resolve();
@@ -100,9 +100,9 @@ export class Run {
     const [{ started_at, completed_at }, files, jobs, attempts] = await Promise.all([get(projectPath(this.id)), ...lists]);
     const fetched = Object.entries(DOCUMENTS).map(async ([name, path]) => {
       const file = files.find((each) => each.path === path);
-      const version = file && `${file.size_bytes} ${attempts[0]?.started_at} ${completed_at}`;
-      if (version !== this.#versions[name]) this.documents[name] = file && (await get(artifactPath(this.id, path)));
-      this.#versions[name] = version;
+      // A new attempt writes these again. Until it has, the last attempt's are shown.
+      if (file && file.size_bytes !== this.#sizes[name]) this.documents[name] = await get(artifactPath(this.id, path));
+      this.#sizes[name] = file?.size_bytes;
     });
     await Promise.all(fetched);
     Object.assign(this.project, { started_at, completed_at });
