@@ -4,14 +4,14 @@ const KEY = "loraworks.key";
 
 export class ApiError extends Error {
   /** A status of 0 means that there was no answer. */
-  constructor(status, { message, param } = {}) {
+  constructor(status, { message, param, code } = {}) {
     super(
       message ??
         (status
           ? `The service answered with status ${status}. Try again, or look at its log.`
           : "The service is not answering. Check that `loraworks serve` is running."),
     );
-    Object.assign(this, { status, param });
+    Object.assign(this, { status, param, code });
   }
 }
 
@@ -23,11 +23,13 @@ export function storeKey(key, remember) {
 }
 
 /** A path is under /api/v1, unless it starts with a slash. */
-export const addressOf = (path) => new URL(path.startsWith("/") ? `.${path}` : `api/v1/${path}`, location.href);
+export const addressOf = (path) =>
+  new URL(path.startsWith("/") ? `.${path}` : `api/v1/${path}`, location.href);
 
 export const projectPath = (id, ...rest) => ["projects", encodeURIComponent(id), ...rest].join("/");
 
-export const artifactPath = (id, name) => projectPath(id, "artifacts", ...name.split("/").map(encodeURIComponent));
+export const artifactPath = (id, name) =>
+  projectPath(id, "artifacts", ...name.split("/").map(encodeURIComponent));
 
 const authorization = (key = storedKey()) => (key ? { Authorization: `Bearer ${key}` } : {});
 
@@ -42,7 +44,11 @@ function refusal(status, text, signingIn) {
 
 export async function request(path, { method, body, headers, signal, key } = {}) {
   const options = { method: method ?? (body ? "POST" : "GET"), signal };
-  options.headers = { ...authorization(key), ...(body && { "Content-Type": "application/json" }), ...headers };
+  options.headers = {
+    ...authorization(key),
+    ...(body && { "Content-Type": "application/json" }),
+    ...headers,
+  };
   const response = await fetch(addressOf(path), { ...options, body: JSON.stringify(body) }).catch((error) => {
     throw signal?.aborted ? error : new ApiError(0);
   });
@@ -66,7 +72,8 @@ export function upload(file, onProgress, signal) {
     call.onload = () =>
       call.status === 201 ? resolve(JSON.parse(call.response)) : reject(refusal(call.status, call.response));
     call.onerror = () => {
-      const message = "The upload broke off. Drop one file, not a folder, that is within the service's size limit.";
+      const message =
+        "The upload broke off. Drop one file, not a folder, that is within the service's size limit.";
       reject(new ApiError(0, { message }));
     };
     call.onabort = () => reject(signal.reason);

@@ -15,10 +15,15 @@ export const short = known((value) =>
 export const number = known((value) => {
   const size = Math.abs(value);
   if (size && (size < 0.001 || size >= 1e9)) return Number(value.toPrecision(3)).toExponential();
-  return value.toLocaleString("en", { maximumSignificantDigits: size < 1e4 ? 4 : 9, maximumFractionDigits: 0 });
+  return value.toLocaleString("en", {
+    maximumSignificantDigits: size < 1e4 ? 4 : 9,
+    maximumFractionDigits: 0,
+  });
 });
 
-export const loss = known((value) => (value >= 0.01 && value < 100 ? value.toFixed(3) : number(value)));
+export const loss = known((value) =>
+  value >= 0.001 && value < 100 ? value.toFixed(value < 0.01 ? 4 : 3) : number(value),
+);
 
 export const percent = known((share) => `${Number((100 * share).toPrecision(share < 0.1 ? 2 : 3))}%`);
 
@@ -30,14 +35,20 @@ export const bytes = known((value) => {
 
 export const duration = known((value) => {
   const seconds = Math.max(1, Math.round(value));
-  const units = [[86_400, "d"], [3600, "h"], [60, "min"], [1, "s"]];
+  const units = [
+    [86_400, "d"],
+    [3600, "h"],
+    [60, "min"],
+    [1, "s"],
+  ];
   const first = units.findIndex(([size]) => seconds >= size);
   const [[size, unit], [lesser, lesserUnit] = []] = units.slice(first);
   const rest = lesser && Math.floor((seconds % size) / lesser);
   return `${Math.floor(seconds / size)} ${unit}${rest ? ` ${rest} ${lesserUnit}` : ""}`;
 });
 
-export const secondsBetween = (start, end) => start && ((end ? new Date(end) : new Date()) - new Date(start)) / 1000;
+export const secondsBetween = (start, end) =>
+  start && ((end ? new Date(end) : new Date()) - new Date(start)) / 1000;
 
 export const moment = known((time) =>
   new Date(time).toLocaleString("en", { dateStyle: "medium", timeStyle: "short" }),
@@ -55,6 +66,7 @@ export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1).re
 export const setting = known((value) => (typeof value === "string" ? value : JSON.stringify(value)));
 
 /** A folder goes by its own name, and a hub id stays whole. */
-export const modelName = (model) => (model.split("/").length > 2 ? model.split("/").findLast(Boolean) : model);
+export const modelName = (model) =>
+  model.split("/").length > 2 ? model.split("/").findLast(Boolean) : model;
 
 export const projectName = (project) => project.name ?? `Untitled ${project.id.slice(5, 11)}`;

@@ -44,7 +44,10 @@ async function show(name) {
 
 function missing() {
   const text = "It may have been deleted, or belong to another key.";
-  return h(".card", empty("search", "There is nothing here", text, link("See the projects", "#/", { primary: true })));
+  return h(
+    ".card",
+    empty("search", "There is nothing here", text, link("See the projects", "#/", { primary: true })),
+  );
 }
 
 function drawFrame(path, signingIn) {

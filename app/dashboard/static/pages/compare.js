@@ -27,32 +27,61 @@ export default async function compare({ query, signal }) {
   const [trouble, onLink] = linkNotice();
   const [results, differences] = [h("div"), h("div")];
   const named = ({ project, color }) =>
-    h("a.run", { href: `#/projects/${project.id}` }, swatch(color), h("span.clipped", format.projectName(project)));
+    h(
+      "a.run",
+      { href: `#/projects/${project.id}` },
+      swatch(color),
+      h("span.clipped", format.projectName(project)),
+    );
 
   const drawChoices = redrawer(choice, (names) =>
     names.map((name) => h("option", { value: name, selected: name === choice.value }, metric(name).label)),
   );
   const drawResults = redrawer(results, () =>
-    table("Results", ["Run", "Status", "Steps", "Training loss", "Held-out loss", "Tokens a second"], runs.map((run) => {
-      const { current_step: step, current_loss: loss, eval_loss: heldOut, tokens_per_second: speed } = run.project;
-      return [named(run), statusBadge(run.project), format.count(step), format.loss(loss), format.loss(heldOut), format.count(speed)];
-    })),
+    table(
+      "Results",
+      ["Run", "Held-out loss", "Training loss", "Steps", "Tokens a second", "Status"],
+      runs.map((run) => {
+        const {
+          current_step: step,
+          current_loss: loss,
+          eval_loss: heldOut,
+          tokens_per_second: speed,
+        } = run.project;
+        return [
+          named(run),
+          format.loss(heldOut),
+          format.loss(loss),
+          format.count(step),
+          format.count(speed),
+          statusBadge(run.project),
+        ];
+      }),
+    ),
   );
   const drawDifferences = redrawer(differences, (rows) =>
     rows.length
-      ? table("Settings that differ", ["Setting", ...runs.map(named)], rows.map(([name, ...values]) => [h("code", name), ...values]))
+      ? table(
+          "Settings that differ",
+          ["Setting", ...runs.map(named)],
+          rows.map(([name, ...values]) => [h("code", name), ...values]),
+        )
       : h("p.muted", "These runs have the same settings."),
   );
 
   function redraw() {
-    const lines = runs.map((run) => lineOf(choice.value, run.series, format.projectName(run.project), run.color));
+    const lines = runs.map((run) =>
+      lineOf(choice.value, run.series, format.projectName(run.project), run.color),
+    );
     draw({ ...metric(choice.value), lines, log: isLog() });
   }
 
   async function load(run) {
     const project = await api(projectPath(run.id), { signal });
     if (run.lastStep !== project.current_step) {
-      ({ series: run.series, last_step: run.lastStep } = await api(projectPath(run.id, "curves"), { signal }));
+      ({ series: run.series, last_step: run.lastStep } = await api(projectPath(run.id, "curves"), {
+        signal,
+      }));
     }
     run.project = project;
   }
@@ -65,7 +94,9 @@ export default async function compare({ query, signal }) {
     );
     drawChoices(metricNames({ loss: null }, ...runs.map((run) => run.series)));
     drawResults(projects);
-    drawDifferences(differing.map((name) => [name, ...projects.map((project) => format.setting(project[name]))]));
+    drawDifferences(
+      differing.map((name) => [name, ...projects.map((project) => format.setting(project[name]))]),
+    );
     redraw();
   }
 

@@ -78,13 +78,24 @@ export default async function projects({ query, signal }) {
   pick();
   await refresh();
   every(2, signal, refresh, onLink);
-  return [heading("Projects", "Each trains one model on one set of data.", compare, newProject()), trouble, filters, list, pager];
+  return [
+    heading("Projects", "Each trains one model on one set of data.", compare, newProject()),
+    trouble,
+    filters,
+    list,
+    pager,
+  ];
 }
 
 function filterBar(query, filter) {
   const chips = ["", ...STATUSES].map((status) => {
     const checked = status === (query.get("status") ?? "");
-    const radio = h("input", { type: "radio", name: "status", checked, onchange: () => filter("status", status) });
+    const radio = h("input", {
+      type: "radio",
+      name: "status",
+      checked,
+      onchange: () => filter("status", status),
+    });
     return h("label", radio, status ? statusName(status) : "All");
   });
   let timer;
@@ -93,25 +104,65 @@ function filterBar(query, filter) {
     timer = setTimeout(() => target.isConnected && filter("search", target.value.trim()), 200);
   }
   const label = "Search by name or model";
-  const box = h("input", { type: "search", placeholder: label, "aria-label": label, maxlength: 200, value: query.get("search"), oninput });
-  return h(".filters", h(".chips", { role: "radiogroup", "aria-label": "Status" }, chips), h(".search", icon("search"), box));
+  const box = h("input", {
+    type: "search",
+    placeholder: label,
+    "aria-label": label,
+    maxlength: 200,
+    value: query.get("search"),
+    oninput,
+  });
+  return h(
+    ".filters",
+    h(".chips", { role: "radiogroup", "aria-label": "Status" }, chips),
+    h(".search", icon("search"), box),
+  );
 }
 
 function nothing(filtered) {
-  if (filtered) return empty("search", "No project matches", "Try another status or other words.", link("Show all", "#/"));
+  if (filtered)
+    return empty(
+      "search",
+      "No project matches",
+      "Try another status or other words.",
+      link("Show all", "#/"),
+    );
   const text = "Drop a spreadsheet, a file of conversations or a zip of pictures, and pick a model to teach.";
   return empty("curve", "Train your first model", text, newProject());
 }
 
 function listed(rows) {
-  const headings = [h("span.unseen", "Compare"), "Project", "Status", "Progress", "Loss", "Held-out", "Created"];
-  return h("table.projects", h("thead", h("tr", headings.map((text) => h("th", { scope: "col" }, text)))), h("tbody", rows));
+  const headings = [
+    h("span.unseen", "Compare"),
+    "Project",
+    "Status",
+    "Progress",
+    "Loss",
+    "Held-out",
+    "Created",
+  ];
+  return h(
+    "table.projects",
+    h(
+      "thead",
+      h(
+        "tr",
+        headings.map((text) => h("th", { scope: "col" }, text)),
+      ),
+    ),
+    h("tbody", rows),
+  );
 }
 
 /** An element, and the function that brings it up to date. */
 function row(first, checked, pick) {
   const onchange = ({ target }) => pick(first.id, target.checked);
-  const box = h("input", { type: "checkbox", "aria-label": `Compare ${format.projectName(first)}`, checked, onchange });
+  const box = h("input", {
+    type: "checkbox",
+    "aria-label": `Compare ${format.projectName(first)}`,
+    checked,
+    onchange,
+  });
   const name = h("a.clipped", { href: `#/projects/${first.id}` });
   const model = h("p.muted.clipped", format.modelName(first.base_model));
   const cells = ["status", "progress", "figure", "figure", "muted.created"].map((look) => h(`td.${look}`));
@@ -127,7 +178,9 @@ function row(first, checked, pick) {
       : h(".row.apart.muted", h("span", stepsDone(project)), h("span", outlook(project)));
     const progress = [meter(project.progress, "Progress", project.status), words];
     const losses = [project.current_loss, project.eval_loss].map(format.loss);
-    [statusBadge(project), progress, ...losses, format.ago(project.created_at)].forEach((content, at) => fill(cells[at], content));
+    [statusBadge(project), progress, ...losses, format.ago(project.created_at)].forEach((content, at) =>
+      fill(cells[at], content),
+    );
   }
   return [h("tr", h("td.pick", box), h("td.name", name, model), cells), update];
 }

@@ -7,9 +7,18 @@ import { icon } from "../parts/icons.js";
 import { notice } from "../parts/states.js";
 
 export default function signIn() {
-  const problem = h(".slot", storedKey() && notice("warn", "Your key no longer works. Sign in with another."));
+  const problem = h(
+    ".slot",
+    storedKey() && notice("warn", "Your key no longer works. Sign in with another."),
+  );
   storeKey(null);
-  const secret = h("input", { id: "key", type: "password", placeholder: "lw-…", required: true, autofocus: true });
+  const secret = h("input", {
+    id: "key",
+    type: "password",
+    placeholder: "lw-…",
+    required: true,
+    autofocus: true,
+  });
   const remember = h("input", { type: "checkbox" });
 
   async function onsubmit(event) {

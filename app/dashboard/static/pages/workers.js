@@ -30,12 +30,31 @@ export default async function workers({ signal }) {
 
 function worker({ id, hostname, version, status, started_at: started, devices }) {
   const about = h("p.muted", `${id} · loraworks ${version} · since ${format.moment(started)}`);
-  return card(hostname, badge(TONES[status], format.capital(status)), about, h(".devices", devices.map(device)));
+  return card(
+    hostname,
+    badge(TONES[status], format.capital(status)),
+    about,
+    h(".devices", devices.map(device)),
+  );
 }
 
-function device({ kind, name, mig, memory_bytes: memory, used_bytes: used, chat_bytes: chat, utilization, project_id: job }) {
-  const gauge = (label, text, share) => h(".gauge", h(".row.apart", h("span.muted", label), h("span", text)), meter(share, label));
-  const work = job?.startsWith("proj-") ? h("a", { href: `#/projects/${job}` }, "Open its project") : job ? "Measuring a plan" : "Free";
+function device({
+  kind,
+  name,
+  mig,
+  memory_bytes: memory,
+  used_bytes: used,
+  chat_bytes: chat,
+  utilization,
+  project_id: job,
+}) {
+  const gauge = (label, text, share) =>
+    h(".gauge", h(".row.apart", h("span.muted", label), h("span", text)), meter(share, label));
+  const work = job?.startsWith("proj-")
+    ? h("a", { href: `#/projects/${job}` }, "Open its project")
+    : job
+      ? "Measuring a plan"
+      : "Free";
   return h(
     ".device",
     h(".row.apart", h("h3.row", icon("chip"), name), h("span.tag", mig ? "MIG" : kind.toUpperCase())),

@@ -38,7 +38,10 @@ export function toast(message, tone = "good") {
 /** Whether the user agreed. */
 export function confirmed(title, text, label) {
   const dialog = h("dialog.card", { "aria-label": title }, h("h2", title), h("p.muted", text));
-  const choices = [button("Keep it", () => dialog.close()), button(label, () => dialog.close("yes"), { danger: true })];
+  const choices = [
+    button("Keep it", () => dialog.close()),
+    button(label, () => dialog.close("yes"), { danger: true }),
+  ];
   dialog.append(h(".row.end", choices));
   document.body.append(dialog);
   dialog.showModal();

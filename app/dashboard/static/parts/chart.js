@@ -10,10 +10,14 @@ const [TOP, RIGHT, BOTTOM] = [10, 14, 24];
 /**
  * Gives an element and the function that draws in it. That takes:
  * - lines: each with a label, a color, steps and values; with `means` it is smoothed, and `dots` marks its points
- * - shown: the format of a value; bytes, log: the kind of axis; until: the last step on it; limit: a ceiling
+ * - shown: the format of a value; bytes, log, fromZero: the kind of axis; limit: a ceiling
  */
 export function chart(label, tall = false) {
-  const [picture, cursor, tip] = [svg("svg", { "aria-hidden": "true" }), svg("g"), h(".tip", { role: "status" })];
+  const [picture, cursor, tip] = [
+    svg("svg", { "aria-hidden": "true" }),
+    svg("g"),
+    h(".tip", { role: "status" }),
+  ];
   const attributes = { tabindex: 0, role: "group", "aria-label": `${label}. Arrow keys read its values.` };
   const plot = h(tall ? ".plot.tall" : ".plot", attributes, picture, tip);
   const legend = h(".legend");
@@ -21,7 +25,9 @@ export function chart(label, tall = false) {
 
   function draw() {
     const { clientWidth: width, clientHeight: height } = plot;
-    const lines = wanted.lines.map((line) => (wanted.log ? positive(line) : line)).filter((line) => line.steps?.length);
+    const lines = wanted.lines
+      .map((line) => (wanted.log ? positive(line) : line))
+      .filter((line) => line.steps?.length);
     const keys = lines.map((line) => h("div", swatch(line.color), h("span.clipped", line.label)));
     if (wanted.limit) keys.push(h("div", h("i.swatch.limit"), "Limit"));
     fill(legend, keys.length > 1 && keys);
@@ -40,15 +46,25 @@ export function chart(label, tall = false) {
       const index = nearest(line.steps, at);
       return { ...line, step: line.steps[index], value: line.values[index] };
     });
-    const best = found.reduce((one, other) => (Math.abs(other.step - at) < Math.abs(one.step - at) ? other : one)).step;
+    const best = found.reduce((one, other) =>
+      Math.abs(other.step - at) < Math.abs(one.step - at) ? other : one,
+    ).step;
     fill(
       cursor,
       svg("line.cursor", { x1: x(best), x2: x(best), y1: TOP, y2: height - BOTTOM }),
-      found.map((each) => svg("circle.dot", { cx: x(each.step), cy: y(each.value), r: 4.5, "data-color": each.color })),
+      found.map((each) =>
+        svg("circle.dot", { cx: x(each.step), cy: y(each.value), r: 4.5, "data-color": each.color }),
+      ),
     );
     const rows = found.map((each) => {
       const elsewhere = each.step !== best && h("span.muted", `at ${format.count(each.step)}`);
-      return h("div", swatch(each.color), h("span.clipped", each.label), elsewhere, h("b", wanted.shown(each.value)));
+      return h(
+        "div",
+        swatch(each.color),
+        h("span.clipped", each.label),
+        elsewhere,
+        h("b", wanted.shown(each.value)),
+      );
     });
     fill(tip, h("strong", `Step ${format.count(best)}`), rows);
     const left = x(best) > width / 2 ? x(best) - tip.offsetWidth - 12 : x(best) + 12;
@@ -63,7 +79,9 @@ export function chart(label, tall = false) {
     if (!drawn) return;
     const steps = [...new Set(drawn.lines.flatMap((line) => line.steps))].sort((one, other) => one - other);
     const [index, stride] = [at == null ? steps.length : nearest(steps, at), event.shiftKey ? 20 : 1];
-    const to = { ArrowLeft: index - stride, ArrowRight: index + stride, Home: 0, End: steps.length }[event.key];
+    const to = { ArrowLeft: index - stride, ArrowRight: index + stride, Home: 0, End: steps.length }[
+      event.key
+    ];
     if (to === undefined) return event.key === "Escape" && point(null);
     event.preventDefault();
     point(steps[Math.max(0, Math.min(to, steps.length - 1))]);
@@ -84,22 +102,32 @@ function positive(line) {
   return { ...line, steps: kept(line.steps), values: kept(line.values), means: kept(line.means) };
 }
 
-function axes({ shown, log, bytes, limit, until = 0, fromZero }, lines, width, height) {
+function axes({ shown, log, bytes, limit, fromZero }, lines, width, height) {
   const values = lines.flatMap((line) => line.values).concat(limit ?? [], fromZero && !log ? 0 : []);
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const unit = bytes ? 1024 ** Math.floor(Math.log2(Math.max(1, high)) / 10) : 1;
   const levels = log ? logTicks(low, high) : ticks(low, high, height / 62, unit);
-  const labels = levels.map((level) => (bytes ? shown(level) : level >= 1e4 ? format.short(level) : format.number(level)));
+  const tiny = !log && high < 0.01;
+  const labels = levels.map((level) => {
+    if (bytes) return shown(level);
+    if (tiny && level) return level.toExponential();
+    return level >= 1e4 ? format.short(level) : format.number(level);
+  });
   const left = 12 + 6.6 * Math.max(...labels.map((text) => text.length));
 
-  const last = Math.max(until, 1, ...lines.map((line) => line.steps.at(-1)));
+  const last = Math.max(1, ...lines.map((line) => line.steps.at(-1)));
   const [across, down, scale] = [width - left - RIGHT, height - TOP - BOTTOM, log ? Math.log : Number];
   const x = (step) => left + (across * step) / last;
-  const y = (value) => TOP + (down * (scale(levels.at(-1)) - scale(value))) / (scale(levels.at(-1)) - scale(levels[0]));
-  const marks = ticks(0, last, across / 100).filter((step) => step <= last && Number.isInteger(step));
-  const rule = (selector, value) => svg(selector, { x1: left, x2: width - RIGHT, y1: y(value), y2: y(value) });
+  const y = (value) =>
+    TOP + (down * (scale(levels.at(-1)) - scale(value))) / (scale(levels.at(-1)) - scale(levels[0]));
+  const marks = ticks(0, last, across / 75).filter((step) => step <= last && Number.isInteger(step));
+  const rule = (selector, value) =>
+    svg(selector, { x1: left, x2: width - RIGHT, y1: y(value), y2: y(value) });
   const grid = [
-    levels.map((level, index) => [rule("line.rule", level), svg("text.level", { x: left - 8, y: y(level) }, labels[index])]),
+    levels.map((level, index) => [
+      rule("line.rule", level),
+      svg("text.level", { x: left - 8, y: y(level) }, labels[index]),
+    ]),
     marks.map((step) => svg("text.mark", { x: x(step), y: height - 5 }, format.short(step))),
     limit && rule("line.limit", limit),
   ];
@@ -108,12 +136,16 @@ function axes({ shown, log, bytes, limit, until = 0, fromZero }, lines, width, h
 
 function stroke({ label, color, steps, values, means, dots }, { x, y }) {
   const path = (selector, list) =>
-    svg(selector, { d: `M${list.map((value, at) => `${x(steps[at]).toFixed(1)} ${y(value).toFixed(1)}`).join("L")}` });
+    svg(selector, {
+      d: `M${list.map((value, at) => `${x(steps[at]).toFixed(1)} ${y(value).toFixed(1)}`).join("L")}`,
+    });
   const marked = (dots && steps.length <= 60) || steps.length === 1;
   return svg(
     "g",
     { "data-color": color, "data-line": label },
-    means && steps.length >= 12 ? [path("path.raw", values), path("path.line", smoothed(means))] : path("path.line", values),
+    means && steps.length >= 12
+      ? [path("path.raw", values), path("path.line", smoothed(means))]
+      : path("path.line", values),
     marked && values.map((value, at) => svg("circle.dot", { cx: x(steps[at]), cy: y(value), r: 4 })),
   );
 }

@@ -15,7 +15,9 @@ export function dataReportView(report) {
 }
 
 function source({ name, rows, kept, dropped, shapes, role }) {
-  const lost = Object.entries(dropped).map(([reason, count]) => `, ${format.count(count)} dropped (${reason})`);
+  const lost = Object.entries(dropped).map(
+    ([reason, count]) => `, ${format.count(count)} dropped (${reason})`,
+  );
   return facts({
     File: [name, role && role !== "train" && ` (${role.replace("_", " ")})`],
     "Read as": shapes && Object.keys(shapes).join("; "),
@@ -29,15 +31,34 @@ function text(report) {
   const ends = [lengths.min, lengths.max].map((length) => format.counted(length, "token"));
   return [
     figures([
-      ["Examples", format.count(report.train_sequences), `${format.count(report.held_out_sequences)} more held out`],
-      ["Trained tokens", format.short(trained), `${format.percent(trained / total)} of ${format.short(total)}`],
+      [
+        "Examples",
+        format.count(report.train_sequences),
+        `${format.count(report.held_out_sequences)} more held out`,
+      ],
+      [
+        "Trained tokens",
+        format.short(trained),
+        `${format.percent(trained / total)} of ${format.short(total)}`,
+      ],
       ["Cut short", format.count(report.truncated), `at ${format.count(report.max_seq_length)} tokens`],
       ["Duplicates", format.count(report.duplicates), "repeated rows"],
     ]),
-    h(".row.apart", h("h3", "What the model sees"), h("span.muted", h("mark", "Highlighted"), " tokens are trained")),
+    h(
+      ".row.apart",
+      h("h3", "What the model sees"),
+      h("span.muted", h("mark", "Highlighted"), " tokens are trained"),
+    ),
     report.samples.map(sample),
     h(".row.apart", h("h3", "Lengths"), h("span.muted", `The median is ${format.count(lengths.median)}`)),
-    h("div", histogram(bars), h(".row.apart.muted", ends.map((end) => h("small", end)))),
+    h(
+      "div",
+      histogram(bars),
+      h(
+        ".row.apart.muted",
+        ends.map((end) => h("small", end)),
+      ),
+    ),
   ];
 }
 
@@ -45,7 +66,10 @@ function sample({ dataset, row, segments, labels = {} }) {
   return h(
     "figure.sample",
     h("figcaption", `${dataset}, row ${format.count(row + 1)}`),
-    h("pre", segments.map((segment) => (segment.trained ? h("mark", segment.text) : segment.text))),
+    h(
+      "pre",
+      segments.map((segment) => (segment.trained ? h("mark", segment.text) : segment.text)),
+    ),
     Object.entries(labels).map(([head, label]) => h("pre", `${head}: `, h("mark", label))),
   );
 }
@@ -56,24 +80,34 @@ function histogram(bars) {
   return h(
     ".histogram",
     { role: "img", "aria-label": described.join(". ") },
-    bars.map(([, count], at) => h("i", { title: described[at], style: { height: `${(100 * count) / tallest}%` } })),
+    bars.map(([, count], at) =>
+      h("i", { title: described[at], style: { height: `${(100 * count) / tallest}%` } }),
+    ),
   );
 }
 
 function pictures(report) {
   const size = (...sides) => h("span.unbroken", sides.join(" × "));
-  const rows = report.pictures.slice(0, LISTED_PICTURES).map((each) => [
-    [each.name.split("/").at(-1), each.held_out && h("p.muted", "held out")],
-    each.caption,
-    size(each.width, each.height),
-    size(...each.bucket),
-    format.percent(each.cropped),
-  ]);
-  const buckets = report.buckets.map(({ width, height, count }) => `${width} × ${height} (${format.count(count)})`);
+  const rows = report.pictures
+    .slice(0, LISTED_PICTURES)
+    .map((each) => [
+      [each.name.split("/").at(-1), each.held_out && h("p.muted", "held out")],
+      each.caption,
+      size(each.width, each.height),
+      size(...each.bucket),
+      format.percent(each.cropped),
+    ]);
+  const buckets = report.buckets.map(
+    ({ width, height, count }) => `${width} × ${height} (${format.count(count)})`,
+  );
   const title = `Captions and crops${report.pictures.length > rows.length ? ` of the first ${rows.length}` : ""}`;
   return [
     figures([
-      ["Pictures", format.count(report.train_pictures), `${format.count(report.held_out_pictures)} more held out`],
+      [
+        "Pictures",
+        format.count(report.train_pictures),
+        `${format.count(report.held_out_pictures)} more held out`,
+      ],
       ["Examples", format.count(report.examples_per_epoch), "an epoch, with repeats"],
       ["Resolution", report.resolution, format.counted(buckets.length, "shape")],
       ["Class pictures", format.count(report.class_pictures), "to keep the prior"],
@@ -81,6 +115,10 @@ function pictures(report) {
     h("h3", "What the model sees"),
     h("img.sheet", { src: report.contact_sheet, alt: "The pictures, as they are cropped" }),
     facts({ Shapes: buckets.join(", ") }),
-    h("details", h("summary", title), table(title, ["Picture", "Caption", "Size", "Trained at", "Cropped"], rows)),
+    h(
+      "details",
+      h("summary", title),
+      table(title, ["Picture", "Caption", "Size", "Trained at", "Cropped"], rows),
+    ),
   ];
 }

@@ -19,14 +19,23 @@ export function planView(plan, apply) {
       ".gauge",
       h(".row.apart", h("span", "Peak memory"), h("b", `${format.bytes(peak)} of ${format.bytes(budget)}`)),
       meter(Math.min(1, peak / budget), "Peak memory", plan.fits ? "completed" : "failed"),
-      parts.length > 0 && h(".row.muted.breakdown", parts.map(([part, size]) => h("span", `${format.capital(part)} `, h("b", format.bytes(size))))),
+      parts.length > 0 &&
+        h(
+          ".row.muted.breakdown",
+          parts.map(([part, size]) => h("span", `${format.capital(part)} `, h("b", format.bytes(size)))),
+        ),
     ),
     facts({
       Device: `${plan.device}${several}, ${plan.mixed_precision.replace("no", "fp32")}`,
       Parameters: `${format.short(trained)} trained of ${format.short(total)} (${format.percent(trained / total)})`,
-      Steps: `${plan.total_steps ? format.count(plan.total_steps) : "Each"} of ${format.counted(plan.examples_per_step, "example")}`,
-      Time: plan.fits && plan.expected_seconds > 0 && `About ${format.duration(plan.expected_seconds)} for the steps`,
-      Split: plan.fits && `Up to ${format.counted(plan.micro_batch_tokens, "token")} a pass, ${format.counted(plan.checkpointed_layers, "layer")} checkpointed`,
+      Steps: `${plan.total_steps ? `${format.count(plan.total_steps)}, each` : "Each"} of ${format.counted(plan.examples_per_step, "example")}`,
+      Time:
+        plan.fits &&
+        plan.expected_seconds > 0 &&
+        `About ${format.duration(plan.expected_seconds)} for the steps`,
+      Split:
+        plan.fits &&
+        `Up to ${format.counted(plan.micro_batch_tokens, "token")} a pass, ${format.counted(plan.checkpointed_layers, "layer")} checkpointed`,
       Why: plan.reason,
       "Fast path": fast && `${fast.used ? "On" : "Off"}${plan.compiled ? ", compiled" : ""}. ${fast.reason}`,
     }),
@@ -42,5 +51,10 @@ function savings(plan, apply) {
     button("Apply", () => apply(setting, value), { small: true, "aria-label": `Apply ${setting}: ${value}` }),
   ]);
   const title = "Ways to use less memory";
-  return h("details", { open: !plan.fits }, h("summary", title), table(title, ["Setting", "Saves", ""], rows));
+  return h(
+    "details",
+    { open: !plan.fits },
+    h("summary", title),
+    table(title, ["Setting", "Saves", ""], rows),
+  );
 }

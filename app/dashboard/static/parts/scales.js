@@ -7,7 +7,9 @@ export function ticks(low, high, wanted, unit = 1) {
   const power = 10 ** Math.floor(Math.log10(rough));
   const gap = unit * power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.8);
   const [first, last] = [Math.floor(low / gap), Math.ceil(high / gap - 1e-9)];
-  return Array.from({ length: last - first + 1 }, (_, index) => Number(((first + index) * gap).toPrecision(12)));
+  return Array.from({ length: last - first + 1 }, (_, index) =>
+    Number(((first + index) * gap).toPrecision(12)),
+  );
 }
 
 /** The same on a logarithmic axis. */
@@ -18,7 +20,13 @@ export function logTicks(low, high) {
   for (let power = first; power < last + stride; power += stride) {
     all.push(...factors.map((factor) => Number(`${factor}e${power}`)));
   }
-  return all.slice(Math.max(0, all.findLastIndex((tick) => tick <= low)), all.findIndex((tick) => tick > high) + 1);
+  return all.slice(
+    Math.max(
+      0,
+      all.findLastIndex((tick) => tick <= low),
+    ),
+    all.findIndex((tick) => tick > high) + 1,
+  );
 }
 
 /** A centred moving mean, whose window narrows at the start, where a loss falls fastest. */

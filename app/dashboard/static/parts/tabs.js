@@ -8,7 +8,13 @@ export function tabs(panels, first, onSelect = () => {}) {
   const [heads, bodies] = [{}, {}];
   for (const name of names) {
     const [id, panelId] = [uniqueId(), uniqueId()];
-    const attributes = { id, type: "button", role: "tab", "aria-controls": panelId, onclick: () => select(name) };
+    const attributes = {
+      id,
+      type: "button",
+      role: "tab",
+      "aria-controls": panelId,
+      onclick: () => select(name),
+    };
     heads[name] = h("button", attributes, panels[name][0]);
     bodies[name] = h(".stack", { id: panelId, role: "tabpanel", "aria-labelledby": id });
   }

@@ -9,17 +9,23 @@ const json = (value, indent) =>
     (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
   );
 
-const isPlain = (text) => /^[a-z/]([\w./ -]*\w)?$/i.test(text) && !/^(true|false|yes|no|on|off|null)$/i.test(text);
+const isPlain = (text) =>
+  /^[a-z/]([\w./ -]*\w)?$/i.test(text) && !/^(true|false|yes|no|on|off|null)$/i.test(text);
 
 const scalar = (value) => (typeof value === "string" && isPlain(value) ? value : json(value));
 
 function yamlValue(value) {
   if (typeof value !== "object" || !Object.keys(value).length) return ` ${scalar(value)}`;
-  const lines = Object.entries(value).map(([key, inner]) => `${Array.isArray(value) ? "-" : `${scalar(key)}:`} ${scalar(inner)}`);
+  const lines = Object.entries(value).map(
+    ([key, inner]) => `${Array.isArray(value) ? "-" : `${scalar(key)}:`} ${scalar(inner)}`,
+  );
   return lines.map((line) => `\n  ${line}`).join("");
 }
 
-export const asYaml = (spec) => Object.entries(spec).map(([name, value]) => `${name}:${yamlValue(value)}`).join("\n");
+export const asYaml = (spec) =>
+  Object.entries(spec)
+    .map(([name, value]) => `${name}:${yamlValue(value)}`)
+    .join("\n");
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 

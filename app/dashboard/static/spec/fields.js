@@ -4,7 +4,8 @@ import { h, uniqueId } from "../dom.js";
 import * as format from "../format.js";
 import { prose } from "../parts/blocks.js";
 
-const choicesOf = (kind) => kind.enum ?? ("const" in kind ? [kind.const] : kind.type === "boolean" ? [true, false] : null);
+const choicesOf = (kind) =>
+  kind.enum ?? ("const" in kind ? [kind.const] : kind.type === "boolean" ? [true, false] : null);
 
 function parsed(text) {
   try {
@@ -17,7 +18,8 @@ function parsed(text) {
 /** A control, how to read its text as a value and write a value as text, and a hint. */
 function editorFor({ kinds, initial }) {
   const has = (...types) => kinds.some((kind) => types.includes(kind.type));
-  const placeholder = initial == null || ["[]", "{}"].includes(JSON.stringify(initial)) ? "" : format.setting(initial);
+  const placeholder =
+    initial == null || ["[]", "{}"].includes(JSON.stringify(initial)) ? "" : format.setting(initial);
   const area = () => h("textarea", { rows: 2, placeholder, spellcheck: "false" });
   if (kinds.every(choicesOf)) {
     const others = kinds.flatMap(choicesOf).filter((choice) => choice !== initial);
@@ -26,13 +28,23 @@ function editorFor({ kinds, initial }) {
     return { control, read: parsed, write: (value) => (value === initial ? "" : String(value)) };
   }
   if (kinds.some((kind) => kind.items?.type === "string")) {
-    const read = (text) => text.split("\n").map((line) => line.trim()).filter(Boolean);
+    const read = (text) =>
+      text
+        .split("\n")
+        .map((line) => line.trim())
+        .filter(Boolean);
     return { control: area(), read, write: (value) => [value].flat().join("\n"), hint: "One to a line." };
   }
-  if (has("array", "object")) return { control: area(), read: parsed, write: format.setting, hint: "As JSON." };
+  if (has("array", "object"))
+    return { control: area(), read: parsed, write: format.setting, hint: "As JSON." };
   if (kinds.some((kind) => kind.maxLength > 1024)) return { control: area(), read: String, write: String };
   const read = (text) => (has("integer", "number") && Number.isFinite(Number(text)) ? Number(text) : text);
-  const control = h("input", { placeholder, spellcheck: "false", autocomplete: "off", autocapitalize: "off" });
+  const control = h("input", {
+    placeholder,
+    spellcheck: "false",
+    autocomplete: "off",
+    autocapitalize: "off",
+  });
   return { control, read, write: String };
 }
 

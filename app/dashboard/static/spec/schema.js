@@ -20,7 +20,8 @@ export async function specSettings() {
   if (loaded) return loaded;
   const { paths, components } = await api("/openapi.json");
   const resolved = (schema) => (schema.$ref ? components.schemas[schema.$ref.split("/").at(-1)] : schema);
-  const kindsOf = (schema) => schema.anyOf?.flatMap(kindsOf) ?? (schema.type === "null" ? [] : [resolved(schema)]);
+  const kindsOf = (schema) =>
+    schema.anyOf?.flatMap(kindsOf) ?? (schema.type === "null" ? [] : [resolved(schema)]);
 
   function described(model, prefix = "") {
     let group;
@@ -29,7 +30,10 @@ export async function specSettings() {
       group = GROUP_FROM[name] ?? group;
       const members = kinds[0].properties && described(kinds[0], `${name}.`);
       const description = (schema.description ?? "").replaceAll("\n", " ");
-      return [name, { name: prefix + name, group, description, initial: schema.default ?? null, kinds, members }];
+      return [
+        name,
+        { name: prefix + name, group, description, initial: schema.default ?? null, kinds, members },
+      ];
     });
     return Object.fromEntries(entries);
   }

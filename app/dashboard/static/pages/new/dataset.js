@@ -15,13 +15,25 @@ export function datasetPicker(draft, uploads, signal) {
 
   async function send(files) {
     if (!files.length) return;
-    if (files.length > 1) return fill(problem, notice("bad", "Drop one file. Several can go together in a zip."));
+    if (files.length > 1)
+      return fill(problem, notice("bad", "Drop one file. Several can go together in a zip."));
     sending?.abort();
     const [mine, [file], bar] = [(sending = new AbortController()), files, h("div", meter(0, "Upload"))];
     fill(problem);
-    fill(element, chosen(file.name, bar, button("Stop the upload", () => mine.abort(), { icon: "close", bare: true })));
+    fill(
+      element,
+      chosen(
+        file.name,
+        bar,
+        button("Stop the upload", () => mine.abort(), { icon: "close", bare: true }),
+      ),
+    );
     try {
-      const made = await upload(file, (share) => fill(bar, meter(share, "Upload")), AbortSignal.any([signal, mine.signal]));
+      const made = await upload(
+        file,
+        (share) => fill(bar, meter(share, "Upload")),
+        AbortSignal.any([signal, mine.signal]),
+      );
       uploads.unshift(made);
       choose(made);
     } catch (error) {
@@ -32,7 +44,8 @@ export function datasetPicker(draft, uploads, signal) {
 
   let suggested;
   function choose({ id, filename }) {
-    if (draft.get("name") === suggested) draft.set("name", (suggested = filename.replace(/(.)\.\w+(\.gz)?$/, "$1")));
+    if (draft.get("name") === suggested)
+      draft.set("name", (suggested = filename.replace(/(.)\.\w+(\.gz)?$/, "$1")));
     draft.set("dataset_id", id);
     element.focus({ preventScroll: true });
   }
@@ -52,8 +65,18 @@ export function datasetPicker(draft, uploads, signal) {
       fill(problem);
       element.querySelector("input").focus();
     };
-    const about = h("p.muted", known ? `${format.bytes(known.size_bytes)}, uploaded ${format.ago(known.created_at)}` : name);
-    fill(element, chosen(known?.filename ?? format.setting(value), about, button("Use other data", remove, { icon: "close", bare: true })));
+    const about = h(
+      "p.muted",
+      known ? `${format.bytes(known.size_bytes)}, uploaded ${format.ago(known.created_at)}` : name,
+    );
+    fill(
+      element,
+      chosen(
+        known?.filename ?? format.setting(value),
+        about,
+        button("Use other data", remove, { icon: "close", bare: true }),
+      ),
+    );
   }
 
   // The whole page takes a drop, since a near miss would make the browser open the file instead.
@@ -71,7 +94,8 @@ export function datasetPicker(draft, uploads, signal) {
   return [element, problem];
 }
 
-const chosen = (name, about, action) => h(".chosen", icon("file"), h("div", h("b.clipped", name), about), action);
+const chosen = (name, about, action) =>
+  h(".chosen", icon("file"), h("div", h("b.clipped", name), about), action);
 
 function dropZone(send) {
   return h(
@@ -85,8 +109,15 @@ function dropZone(send) {
 
 function earlier(uploads, choose) {
   const label = "Or use an earlier upload";
-  const options = uploads.map((each) => h("option", `${each.filename} (${format.bytes(each.size_bytes)}, ${format.ago(each.created_at)})`));
-  const list = h("select", { "aria-label": label, onchange: () => (use.disabled = !list.selectedIndex) }, h("option", label), options);
+  const options = uploads.map((each) =>
+    h("option", `${each.filename} (${format.bytes(each.size_bytes)}, ${format.ago(each.created_at)})`),
+  );
+  const list = h(
+    "select",
+    { "aria-label": label, onchange: () => (use.disabled = !list.selectedIndex) },
+    h("option", label),
+    options,
+  );
   const use = button("Use", () => choose(uploads[list.selectedIndex - 1]), { disabled: true });
   return h(".joined", list, use);
 }

@@ -18,12 +18,16 @@ export class Draft {
   set(name, value) {
     const [top, inner] = name.split(".");
     if (inner) {
-      const members = Object.entries({ ...this.spec[top], [inner]: value }).filter(([, each]) => each !== undefined);
+      const members = Object.entries({ ...this.spec[top], [inner]: value }).filter(
+        ([, each]) => each !== undefined,
+      );
       value = members.length ? Object.fromEntries(members) : undefined;
     }
     const replaced = SOURCES.includes(top) && value !== undefined ? SOURCES : [];
     const entries = Object.entries({ ...this.spec, [top]: value });
-    this.spec = Object.fromEntries(entries.filter(([key, each]) => each !== undefined && (key === top || !replaced.includes(key))));
+    this.spec = Object.fromEntries(
+      entries.filter(([key, each]) => each !== undefined && (key === top || !replaced.includes(key))),
+    );
     for (const watcher of this.#watchers) watcher();
   }
 

@@ -14,7 +14,12 @@ const SIZES = [8, 16, 24, 48, 80];
 export function fitCard(draft, signal) {
   const body = h(".stack");
   const estimates = SIZES.map((size) => h("option", { value: `${size}GiB` }, `Estimate for ${size} GiB`));
-  const device = h("select", { "aria-label": "Device" }, h("option", { value: "" }, "Measure on a worker"), estimates);
+  const device = h(
+    "select",
+    { "aria-label": "Device" },
+    h("option", { value: "" }, "Measure on a worker"),
+    estimates,
+  );
   const start = button("Check", check);
   let asking;
 
@@ -32,7 +37,10 @@ export function fitCard(draft, signal) {
     function show(plan) {
       if (until.aborted) return;
       const doing = plan.status === "queued" ? "Waiting for a free device." : "Trying the longest examples.";
-      if (plan.status !== "completed") return body.textContent === (plan.queue_note ?? doing) || fill(body, waiting(plan.queue_note ?? doing));
+      if (plan.status !== "completed")
+        return (
+          body.textContent === (plan.queue_note ?? doing) || fill(body, waiting(plan.queue_note ?? doing))
+        );
       const verdict = `${plan.fits ? "It fits" : "It does not fit"}${plan.estimated ? ", by an estimate" : ""}.`;
       fill(body, notice(plan.fits ? "good" : "bad", verdict), planView(plan, apply));
       mine.abort();
@@ -58,7 +66,9 @@ export function fitCard(draft, signal) {
   let checked;
   draft.watch(() => {
     if (checked === (checked = JSON.stringify({ ...draft.spec, name: undefined }))) return;
-    const text = asking ? "The settings have changed. Check again." : "See the memory and the time that it will take, before you start.";
+    const text = asking
+      ? "The settings have changed. Check again."
+      : "See the memory and the time that it will take, before you start.";
     asking?.abort();
     start.ariaDisabled = Boolean(draft.lack);
     fill(body, h("p.muted", text));

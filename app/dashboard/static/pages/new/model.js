@@ -12,10 +12,19 @@ const SUGGESTED = {
 };
 
 export function modelPicker(draft, settings, projects) {
-  const recent = [...new Set(projects.map((project) => project.base_model))].filter((model) => !Object.hasOwn(SUGGESTED, model));
-  const offered = [...Object.entries(SUGGESTED), ...recent.slice(0, 2).map((model) => [model, "Used recently."])];
+  const recent = [...new Set(projects.map((project) => project.base_model))].filter(
+    (model) => !Object.hasOwn(SUGGESTED, model),
+  );
+  const offered = [
+    ...Object.entries(SUGGESTED),
+    ...recent.slice(0, 2).map((model) => [model, "Used recently."]),
+  ];
   const choices = offered.map(([model, about]) => {
-    const radio = h("input", { type: "radio", name: "suggested", onchange: () => draft.set("base_model", model) });
+    const radio = h("input", {
+      type: "radio",
+      name: "suggested",
+      onchange: () => draft.set("base_model", model),
+    });
     draft.watch(() => (radio.checked = draft.spec.base_model === model));
     const name = format.modelName(model).split("/").at(-1);
     return h("label.choice", { title: model }, radio, h("b.clipped", name), h("span.muted", about));

@@ -19,8 +19,16 @@ import { settingsForm } from "./settings.js";
 
 const MODES = {
   new: { method: "POST", path: () => "projects", about: "Nothing runs until you start it." },
-  clone: { method: "POST", path: (id) => projectPath(id, "clone"), about: "A new run from step 0, with whatever you change." },
-  edit: { method: "PATCH", path: projectPath, about: "It goes on from its checkpoint, unless a change alters what is learnt." },
+  clone: {
+    method: "POST",
+    path: (id) => projectPath(id, "clone"),
+    about: "A new run from step 0, with whatever you change.",
+  },
+  edit: {
+    method: "PATCH",
+    path: projectPath,
+    about: "It goes on from its checkpoint, unless a change alters what is learnt.",
+  },
 };
 
 export default async function newProject({ parts: [id, mode = "new"], signal }) {
@@ -35,7 +43,9 @@ export default async function newProject({ parts: [id, mode = "new"], signal }) 
   if (mode === "clone") draft.set("name", `${format.projectName(original).slice(0, 1000)} (copy)`);
 
   function request() {
-    const changed = Object.keys({ ...before, ...draft.spec }).filter((name) => !same(before[name], draft.spec[name]));
+    const changed = Object.keys({ ...before, ...draft.spec }).filter(
+      (name) => !same(before[name], draft.spec[name]),
+    );
     const body = Object.fromEntries(changed.map((name) => [name, draft.spec[name] ?? null]));
     return { method: MODES[mode].method, path: MODES[mode].path(id), body };
   }
@@ -48,7 +58,10 @@ export default async function newProject({ parts: [id, mode = "new"], signal }) 
   ];
   const checks = [reportCard(draft, settings, signal), fitCard(draft, signal), requestCard(draft, request)];
   return [
-    heading(original ? `${format.capital(mode)} ${format.projectName(original)}` : "New project", MODES[mode].about),
+    heading(
+      original ? `${format.capital(mode)} ${format.projectName(original)}` : "New project",
+      MODES[mode].about,
+    ),
     h(".columns", h(".stack", choices), h(".stack", checks)),
     startBar(draft, request),
   ];
@@ -61,7 +74,10 @@ function requestCard(draft, request) {
     yaml.textContent = asYaml(draft.spec) || "# Nothing is chosen yet.";
   });
   const use = h("p.hint", prose("Save it as `job.yaml`, and run `loraworks submit job.yaml`."));
-  const panels = { curl: ["curl", () => snippet(curl)], yaml: ["YAML", () => h(".stack", snippet(yaml), use)] };
+  const panels = {
+    curl: ["curl", () => snippet(curl)],
+    yaml: ["YAML", () => h(".stack", snippet(yaml), use)],
+  };
   return card("The same, from a terminal", null, tabs(panels));
 }
 
@@ -73,19 +89,25 @@ function startBar(draft, request) {
     const { path, ...options } = request();
     try {
       const { id } = await api(path, { ...options, headers: { "Idempotency-Key": once } });
-      if (start) await api(projectPath(id, "start"), { method: "POST" }).catch((error) => toast(error.message, "bad"));
+      if (start)
+        await api(projectPath(id, "start"), { method: "POST" }).catch((error) => toast(error.message, "bad"));
       location.hash = `/projects/${id}`;
     } catch (error) {
       fill(refused, problem(error));
     }
   }
 
-  const buttons = [button("Save for later", () => submit(false)), button("Start training", () => submit(true), { icon: "play", primary: true })];
+  const buttons = [
+    button("Save for later", () => submit(false)),
+    button("Start training", () => submit(true), { icon: "play", primary: true }),
+  ];
   draft.watch(() => {
     once = crypto.getRandomValues(new Uint32Array(4)).join("-"); // so that a second try makes no second project
     // Not `disabled`, so that a press still ends the typing that would enable it.
     for (const each of buttons) each.ariaDisabled = Boolean(draft.lack);
-    summary.textContent = draft.lack ? `${draft.lack} to start.` : `Ready to train ${format.modelName(draft.spec.base_model)}.`;
+    summary.textContent = draft.lack
+      ? `${draft.lack} to start.`
+      : `Ready to train ${format.modelName(draft.spec.base_model)}.`;
     fill(refused);
   });
   return h(".card.start-bar", refused, h(".row.apart", summary, h(".row", buttons)));

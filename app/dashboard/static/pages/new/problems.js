@@ -6,7 +6,9 @@ import { notice } from "../../parts/states.js";
 function controlFor(param) {
   const controls = [...document.querySelectorAll("main .field [name]")];
   const [top] = param.split(".");
-  return controls.find(({ name }) => name === param) ?? controls.find(({ name }) => name.split(".")[0] === top);
+  return (
+    controls.find(({ name }) => name === param) ?? controls.find(({ name }) => name.split(".")[0] === top)
+  );
 }
 
 function reveal(control) {

@@ -17,7 +17,10 @@ export function reportCard(draft, settings, signal) {
   async function update() {
     if (draft.lack) {
       shown = null;
-      return fill(body, empty("search", draft.lack, "You will see how the file is read, and which tokens are trained."));
+      return fill(
+        body,
+        empty("search", draft.lack, "You will see how the file is read, and which tokens are trained."),
+      );
     }
     if (shown === subject()) return;
     fill(body, waiting("Reading the data as the model will. The first time, that downloads its tokenizer."));
@@ -25,12 +28,21 @@ export function reportCard(draft, settings, signal) {
     if (busy) return;
     busy = true;
     const [asked, spec] = [subject(), draft.spec];
-    const [report, error] = await api("data-reports", { body: spec, signal }).then((found) => [found], (fault) => [null, fault]);
+    const [report, error] = await api("data-reports", { body: spec, signal }).then(
+      (found) => [found],
+      (fault) => [null, fault],
+    );
     busy = false;
     if (signal.aborted) return;
-    if (asked !== subject() || (error && spec !== draft.spec)) return update();
-    shown = report ? asked : null;
-    fill(body, report ? dataReportView(report) : problem(error, update));
+    const ofAnySetting = error?.code === "invalid_spec";
+    if (asked !== subject() || (ofAnySetting && spec !== draft.spec)) return update();
+    shown = ofAnySetting ? null : asked;
+    fill(body, report ? dataReportView(report) : problem(error, retry));
+  }
+
+  function retry() {
+    shown = null;
+    update();
   }
 
   draft.watch(update);

@@ -11,12 +11,22 @@ export function settingsForm(draft, settings) {
   const rest = Object.values(settings).filter(({ name }) => !ELSEWHERE.includes(name));
   const fields = new Map(rest.map((setting) => [setting, field(setting, draft)]));
   const groups = [...Map.groupBy(rest, ({ group }) => group)].map(([title, members]) =>
-    h("details.group", h("summary", title, changes(draft, members)), h(".fields", members.map((each) => fields.get(each)))),
+    h(
+      "details.group",
+      h("summary", title, changes(draft, members)),
+      h(
+        ".fields",
+        members.map((each) => fields.get(each)),
+      ),
+    ),
   );
   const none = h("p.muted", { hidden: true }, "No setting has those words in it.");
 
   function oninput({ target }) {
-    const words = target.value.toLowerCase().split(/[\s_]+/).filter(Boolean);
+    const words = target.value
+      .toLowerCase()
+      .split(/[\s_]+/)
+      .filter(Boolean);
     for (const element of fields.values()) {
       element.hidden = !words.every((word) => element.textContent.toLowerCase().includes(word));
     }
@@ -27,10 +37,24 @@ export function settingsForm(draft, settings) {
     none.hidden = groups.some((group) => !group.hidden);
   }
 
-  const search = h("input", { type: "search", placeholder: "Find a setting", "aria-label": "Find a setting", oninput });
+  const search = h("input", {
+    type: "search",
+    placeholder: "Find a setting",
+    "aria-label": "Find a setting",
+    oninput,
+  });
   return [
-    h(".fields", Object.entries(USUAL).map(([name, label]) => field(settings[name], draft, label))),
-    h("details.advanced", h("summary", "Advanced settings", changes(draft, rest)), h(".search", icon("search"), search), groups, none),
+    h(
+      ".fields",
+      Object.entries(USUAL).map(([name, label]) => field(settings[name], draft, label)),
+    ),
+    h(
+      "details.advanced",
+      h("summary", "Advanced settings", changes(draft, rest)),
+      h(".search", icon("search"), search),
+      groups,
+      none,
+    ),
   ];
 }
 

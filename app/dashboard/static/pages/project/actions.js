@@ -16,7 +16,11 @@ const OFFERED = {
   cancelled: ["delete", "clone", "edit", "retry"],
 };
 // The first that a project has is its result.
-const RESULTS = { adapter: "adapter.zip", model: "model.zip", "lora_model.safetensors": "lora_model.safetensors" };
+const RESULTS = {
+  adapter: "adapter.zip",
+  model: "model.zip",
+  "lora_model.safetensors": "lora_model.safetensors",
+};
 
 export function actions(run) {
   async function cancel() {
@@ -36,18 +40,26 @@ export function actions(run) {
     retry: () => button("Start again", () => run.act("start"), { icon: "play", primary: true }),
     resume: () => button("Resume", () => run.act("resume"), { icon: "play", primary: true }),
     pause: () => button("Pause", () => run.act("pause"), { icon: "pause" }),
-    cancel: () => button("Cancel", cancel, { icon: "stop" }),
+    cancel: () => button("Cancel", cancel, { icon: "close" }),
     clone: () => link("Clone", `#/projects/${run.id}/clone`, { icon: "copy" }),
     edit: () => link("Edit", `#/projects/${run.id}/edit`, { icon: "edit" }),
     delete: () => button("Delete", remove, { icon: "trash", bare: true }),
     download: (result) =>
-      result && button("Download", () => download(artifactPath(run.id, RESULTS[result])), { icon: "download", primary: true, title: RESULTS[result] }),
+      result &&
+      button("Download", () => download(artifactPath(run.id, RESULTS[result])), {
+        icon: "download",
+        primary: true,
+        title: RESULTS[result],
+      }),
   };
   const element = h(".row");
   const draw = redrawer(element, (names, result) => names.map((name) => makers[name](result)));
   run.watch(["project", "files"], () => {
     const focused = element.contains(document.activeElement);
-    draw(OFFERED[run.project.phase] ?? OFFERED[run.project.status], Object.keys(RESULTS).find((path) => run.has(path)));
+    draw(
+      OFFERED[run.project.phase] ?? OFFERED[run.project.status],
+      Object.keys(RESULTS).find((path) => run.has(path)),
+    );
     if (focused && !element.contains(document.activeElement)) element.lastChild.focus();
   });
   return element;

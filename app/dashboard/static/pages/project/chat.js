@@ -11,7 +11,11 @@ import { answer } from "./results.js";
 export function chat(run) {
   const element = h("div");
   const draw = redrawer(element, (completed, ofPictures) => {
-    if (ofPictures) return h(".card", empty("chat", "This model draws, and does not chat", "Its pictures are in the Results tab."));
+    if (ofPictures)
+      return h(
+        ".card",
+        empty("chat", "This model draws, and does not chat", "Its pictures are in the Results tab."),
+      );
     const text = "When training has completed, you can talk with the tuned model and its base here.";
     return completed ? conversation(run) : h(".card", empty("chat", "Nobody to talk to yet", text));
   });
@@ -28,10 +32,19 @@ function option(label, attributes) {
 function conversation(run) {
   const [base, tuned] = [{ model: `${run.id}:base` }, { model: run.id }];
   const turns = h(".stack", { role: "log", "aria-label": "Conversation" });
-  const box = h("textarea", { rows: 1, placeholder: "Ask both models", "aria-label": "Message", required: true, onkeydown });
+  const box = h("textarea", {
+    rows: 1,
+    placeholder: "Ask both models",
+    "aria-label": "Message",
+    required: true,
+    onkeydown,
+  });
   const [heat, temperature] = option("Temperature", { value: 0, min: 0, max: 2, step: "any" });
   const [length, tokens] = option("Longest answer", { value: 200, min: 1, title: "In tokens" });
-  const [send, stop] = [h("button.button.primary", "Send"), button("Stop", () => asking.abort(), { icon: "stop", hidden: true })];
+  const [send, stop] = [
+    h("button.button.primary", "Send"),
+    button("Stop", () => asking.abort(), { icon: "stop", hidden: true }),
+  ];
   const form = h("form.stack", { onsubmit }, h(".joined", box, send, stop), h(".row.options", heat, length));
   let asking;
 
@@ -48,8 +61,18 @@ function conversation(run) {
       box.value = prompt;
       form.requestSubmit();
     };
-    const starters = run.project.sample_prompts.slice(0, 3).map((prompt) => button(h("span.clipped", prompt), () => ask(prompt), { small: true }));
-    fill(turns, empty("chat", "See what it has learnt", "The base model and the tuned one each answer what you ask.", ...starters));
+    const starters = run.project.sample_prompts
+      .slice(0, 3)
+      .map((prompt) => button(h("span.clipped", prompt), () => ask(prompt), { small: true }));
+    fill(
+      turns,
+      empty(
+        "chat",
+        "See what it has learnt",
+        "The base model and the tuned one each answer what you ask.",
+        ...starters,
+      ),
+    );
   }
 
   async function onsubmit(event) {
@@ -86,7 +109,8 @@ async function reply({ model, messages }, content, options, element, signal) {
       ending = choice?.finish_reason ?? ending;
     }
     if (!ending) throw new Error("The answer broke off. Ask again.");
-    if (ending === "length" || !written) element.append(h("small.muted", written ? "Cut off at the longest answer." : "It wrote nothing."));
+    if (ending === "length" || !written)
+      element.append(h("small.muted", written ? "Cut off at the longest answer." : "It wrote nothing."));
   } catch (error) {
     element.append(signal.aborted ? h("small.muted", "Stopped.") : notice("bad", error.message));
   }

@@ -18,7 +18,7 @@ export function details(run) {
   );
   const drawAttempts = redrawer(attempts, (found) =>
     found.length
-      ? table("Attempts", ["Started", "Outcome", "Worker", "Ran for", "To step"], found.map(attempt))
+      ? table("Attempts", ["Outcome", "To step", "Ran for", "Started", "Worker"], found.map(attempt))
       : h("p.muted", "No worker has taken the project yet."),
   );
   run.watch(["files"], () => {
@@ -30,7 +30,11 @@ export function details(run) {
     (known) => fill(settings, settingsOf(run.project, known)),
     (error) => fill(settings, notice("bad", error.message)),
   );
-  return h(".stack", h(".columns.even", card("Plan", null, plan), card("Settings", null, settings)), card("Attempts", null, attempts));
+  return h(
+    ".stack",
+    h(".columns.even", card("Plan", null, plan), card("Settings", null, settings)),
+    card("Attempts", null, attempts),
+  );
 }
 
 function settingsOf(project, known) {
@@ -44,13 +48,24 @@ function settingsOf(project, known) {
   ];
 }
 
-function attempt({ started_at: start, ended_at: end, outcome, message, worker_id: worker, devices, last_step: step }) {
+function attempt({
+  started_at: start,
+  ended_at: end,
+  outcome,
+  message,
+  worker_id: worker,
+  devices,
+  last_step: step,
+}) {
   const status = outcome ?? "running";
   return [
-    h("span.unbroken", format.moment(start)),
-    [badge(TONES[status] ?? status, format.capital(status)), message && h("p.muted.cause", message.split(" Its log ends:")[0])],
-    [h("span.unbroken", worker), h("p.muted", devices.join(", "))],
-    h("span.unbroken", format.duration(end && format.secondsBetween(start, end))),
+    [
+      badge(TONES[status] ?? status, format.capital(status)),
+      message && h("p.muted.cause", message.split(" Its log ends:")[0]),
+    ],
     format.count(step),
+    h("span.unbroken", format.duration(end && format.secondsBetween(start, end))),
+    h("span.unbroken", format.moment(start)),
+    [h("span.unbroken", worker), h("p.muted", devices.join(", "))],
   ];
 }

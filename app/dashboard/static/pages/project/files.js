@@ -28,12 +28,23 @@ export function files(run) {
   const drawList = redrawer(list, (found, jobs) => {
     if (!found) return waiting("Loading.");
     const text = "The log comes first, and the adapter once it has been trained and checked.";
-    return found.length ? h("ul.files", entries(found, jobs).map((entry) => row(run, entry))) : empty("folder", "No files yet", text);
+    return found.length
+      ? h(
+          "ul.files",
+          entries(found, jobs).map((entry) => row(run, entry)),
+        )
+      : empty("folder", "No files yet", text);
   });
   const drawMerging = redrawer(merging, (possible, job) => possible && merge(run, job));
   run.watch(["project", "files"], () => {
-    drawList(run.files, run.jobs.map(({ id }) => id));
-    drawMerging(run.project.status === "completed" && run.has("adapter"), run.jobs.find(({ kind }) => kind === "merge"));
+    drawList(
+      run.files,
+      run.jobs.map(({ id }) => id),
+    );
+    drawMerging(
+      run.project.status === "completed" && run.has("adapter"),
+      run.jobs.find(({ kind }) => kind === "merge"),
+    );
   });
   return h(".stack", card("Files", null, list), merging);
 }
@@ -41,23 +52,23 @@ export function files(run) {
 /** A folder is one entry. An evaluation's or a merge's files lie a level down, under its id. */
 function entries(found, jobs) {
   const top = ({ path }) => path.split("/", jobs.includes(path.split("/")[0]) ? 2 : 1).join("/");
-  const place = ({ path, name }) => (path !== name && name !== "merged" ? 99 : Object.keys(ABOUT).indexOf(name) + 1 || 98);
+  const place = ({ path, name }) =>
+    path !== name && name !== "merged" ? 99 : Object.keys(ABOUT).indexOf(name) + 1 || 98;
   const listed = [...Map.groupBy(found, top)].map(([path, inside]) => ({
     path,
     name: path.split("/").at(-1),
-    count: inside[0].path === path ? 0 : inside.length,
+    isFolder: inside[0].path !== path,
     size: inside.reduce((sum, file) => sum + file.size_bytes, 0),
   }));
   return listed.sort((one, other) => place(one) - place(other));
 }
 
-function row(run, { path, name, count, size }) {
-  const file = count ? `${path}.zip` : path;
-  const about = [ABOUT[name], count && format.counted(count, "file")].filter(Boolean).join(" · ");
+function row(run, { path, name, isFolder, size }) {
+  const file = isFolder ? `${path}.zip` : path;
   return h(
     "li",
-    icon(count ? "folder" : "file"),
-    h("div", h("b", file), h("p.muted", about)),
+    icon(isFolder ? "folder" : "file"),
+    h("div", h("b", file), h("p.muted", ABOUT[name])),
     h("span.muted.unbroken", format.bytes(size)),
     button(`Download ${file}`, () => download(artifactPath(run.id, file)), { icon: "download", bare: true }),
   );
@@ -75,8 +86,14 @@ function merge(run, job) {
       "A whole model",
       !busy && button("Merge", start),
       busy
-        ? waiting(job.queue_note ?? (job.status === "queued" ? "Waiting for a worker." : "Merging, and checking the result."))
-        : h("p.muted", "Merge the adapter into its base, for tools that take no adapter. It will be listed above."),
+        ? waiting(
+            job.queue_note ??
+              (job.status === "queued" ? "Waiting for a worker." : "Merging, and checking the result."),
+          )
+        : h(
+            "p.muted",
+            "Merge the adapter into its base, for tools that take no adapter. It will be listed above.",
+          ),
       job?.error_message && notice("bad", job.error_message),
     )
   );

@@ -8,17 +8,32 @@ import { empty } from "../../parts/states.js";
 
 function line(text) {
   const [, day, time, level, message] = /^(\S+) ([\d:]{8}),\d+ ([A-Z]+) (.*)$/s.exec(text) ?? [];
-  return h("div", { "data-level": level }, level ? [h("time", { title: day }, time), " ", message] : text || " ");
+  return h(
+    "div",
+    { "data-level": level },
+    level ? [h("time", { title: day }, time), " ", message] : text || " ",
+  );
 }
 
 export function log(run) {
   const lines = h(".log", { role: "log", tabindex: 0, "aria-label": "Log", "aria-live": "off" });
-  const none = empty("file", "Nothing is logged yet", "Lines appear here once a worker has taken the project.");
+  const none = empty(
+    "file",
+    "Nothing is logged yet",
+    "Lines appear here once a worker has taken the project.",
+  );
   const cut = h("p.muted", "These are the last lines. The download has them all.");
-  const save = button("Download", () => download(artifactPath(run.id, "train.log")), { icon: "download", small: true });
-  let [shown, following] = ["", true];
+  const save = button("Download", () => download(artifactPath(run.id, "train.log")), {
+    icon: "download",
+    small: true,
+  });
+  let [shown, following, top] = ["", true, 0];
   const toEnd = () => following && (lines.scrollTop = lines.scrollHeight);
-  lines.onscroll = () => (following = lines.scrollHeight - lines.scrollTop - lines.clientHeight < 40);
+  lines.onscroll = () => {
+    const atEnd = lines.scrollHeight - lines.scrollTop - lines.clientHeight < 40;
+    following = atEnd || (following && lines.scrollTop >= top);
+    top = lines.scrollTop;
+  };
   new ResizeObserver(toEnd).observe(lines);
 
   run.watch(["log"], () => {

@@ -13,13 +13,25 @@ const ALWAYS = ["learning_rate", "tokens_per_second", "memory_bytes"];
 const BEFORE_STEPS = {
   created: ["Not started yet", "Press Start, and its curves will be drawn here as it trains."],
   queued: ["Waiting for a worker", "It starts by itself, and its curves will be drawn here."],
-  running: ["Getting ready", "The worker reads the data, loads the model and plans its memory. The Log tab has more."],
+  running: [
+    "Getting ready",
+    "The worker reads the data, loads the model and plans its memory. The Log tab has more.",
+  ],
   paused: ["Paused before its first step", "Press Resume to put it back in the queue."],
 };
 
 export function overview(run) {
   const [element, latest, before] = [h(".stack"), h(".card"), h(".card")];
-  const charts = h(".stack", latest, lossCard(run), h(".small-charts", ALWAYS.map((name) => smallCard(run, name))), others(run));
+  const charts = h(
+    ".stack",
+    latest,
+    lossCard(run),
+    h(
+      ".small-charts",
+      ALWAYS.map((name) => smallCard(run, name)),
+    ),
+    others(run),
+  );
   const drawLatest = redrawer(latest, figures);
   const drawBefore = redrawer(before, (loaded, status) => {
     const words = BEFORE_STEPS[status] ?? ["It took no steps", "The Log tab says what happened."];
@@ -39,9 +51,21 @@ function latestFigures({ project, series, documents: { report, plan }, ofPicture
   const memory = report?.peak_memory_bytes ?? project.memory_bytes;
   return [
     ["Training loss", format.loss(project.current_loss), from(series?.loss?.values[0])],
-    ["Held-out loss", format.loss(project.eval_loss), from(report?.eval_loss_before) || (project.eval_loss == null ? "not measured" : "latest")],
-    ["Throughput", format.count(report?.tokens_per_second ?? project.tokens_per_second), `${ofPictures ? "latent " : ""}tokens a second`],
-    [report ? "Peak memory" : "Memory", format.bytes(memory), plan && `of ${format.bytes(plan.memory_budget_bytes)}`],
+    [
+      "Held-out loss",
+      format.loss(project.eval_loss),
+      from(report?.eval_loss_before) || (project.eval_loss == null ? "not measured" : "latest"),
+    ],
+    [
+      "Throughput",
+      format.count(report?.tokens_per_second ?? project.tokens_per_second),
+      `${ofPictures ? "latent " : ""}tokens a second`,
+    ],
+    [
+      report ? "Peak memory" : "Memory",
+      format.bytes(memory),
+      plan && `of ${format.bytes(plan.memory_budget_bytes)}`,
+    ],
   ];
 }
 
@@ -52,12 +76,17 @@ function lossCard(run) {
   function redraw() {
     const [series, before] = [run.series ?? {}, run.documents.report?.eval_loss_before];
     const heldOut = lineOf("eval_loss", series, "Held-out", 1);
-    if (heldOut.steps && before != null) Object.assign(heldOut, { steps: [0, ...heldOut.steps], values: [before, ...heldOut.values] });
+    if (heldOut.steps && before != null)
+      Object.assign(heldOut, { steps: [0, ...heldOut.steps], values: [before, ...heldOut.values] });
     draw({ ...metric("loss"), lines: [lineOf("loss", series, "Training", 0), heldOut], log: isLog() });
   }
 
   run.watch(["curves", "files"], redraw);
-  const csv = button("CSV", () => download(projectPath(run.id, "metrics.csv")), { icon: "download", small: true, title: "Every step's metrics" });
+  const csv = button("CSV", () => download(projectPath(run.id, "metrics.csv")), {
+    icon: "download",
+    small: true,
+    title: "Every step's metrics",
+  });
   return card("Loss", [logBox, csv], picture);
 }
 

@@ -23,8 +23,12 @@ const PANELS = { overview, results, chat, data, log, details, files };
 export default async function project({ parts: [id, tab], signal }) {
   const [trouble, onLink] = linkNotice();
   const run = new Run(await api(projectPath(id), { signal }), signal, onLink);
-  const panels = Object.entries(PANELS).map(([name, panel]) => [name, [format.capital(name), () => panel(run)]]);
-  const remember = (name) => history.replaceState(null, "", `#/projects/${id}${name === "overview" ? "" : `/${name}`}`);
+  const panels = Object.entries(PANELS).map(([name, panel]) => [
+    name,
+    [format.capital(name), () => panel(run)],
+  ]);
+  const remember = (name) =>
+    history.replaceState(null, "", `#/projects/${id}${name === "overview" ? "" : `/${name}`}`);
   return [top(run), trouble, alerts(run), tabs(Object.fromEntries(panels), tab, remember)];
 }
 
@@ -33,7 +37,10 @@ function top(run) {
   const drawStatus = redrawer(status, (status, phase) => statusBadge({ status, phase }));
   const drawProgress = redrawer(progress, (share, status, ...words) => [
     meter(share, "Progress", status),
-    h(".row.apart.muted", words.map((text) => h("span", text))),
+    h(
+      ".row.apart.muted",
+      words.map((text) => h("span", text)),
+    ),
   ]);
   run.watch(["project", "files"], () => {
     const { project } = run;
@@ -41,8 +48,18 @@ function top(run) {
     drawStatus(project.status, project.phase);
     drawProgress(project.progress, project.status, stepsDone(project) + epoch, outlook(project));
   });
-  const about = h("p.muted", `${format.modelName(run.project.base_model)} · created ${format.moment(run.project.created_at)}`);
-  return [h("header.heading", h("div", h(".row", h("h1", format.projectName(run.project)), status), about), actions(run)), progress];
+  const about = h(
+    "p.muted",
+    `${format.modelName(run.project.base_model)} · created ${format.moment(run.project.created_at)}`,
+  );
+  return [
+    h(
+      "header.heading",
+      h("div", h(".row", h("h1", format.projectName(run.project)), status), about),
+      actions(run),
+    ),
+    progress,
+  ];
 }
 
 function alerts(run) {

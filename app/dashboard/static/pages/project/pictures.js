@@ -22,7 +22,10 @@ export function pictures(run) {
       const { path } = image.dataset;
       sighted.unobserve(image);
       if (!addresses.has(path)) addresses.set(path, fetched(path));
-      addresses.get(path).then((address) => (image.src = address), () => addresses.delete(path));
+      addresses.get(path).then(
+        (address) => (image.src = address),
+        () => addresses.delete(path),
+      );
     }
   });
 
@@ -30,15 +33,23 @@ export function pictures(run) {
     const caption = step ? `Step ${format.count(step)}` : "Before training";
     const image = h("img", { alt: `${prompt}. ${caption}`, "data-path": path });
     sighted.observe(image);
-    return h("figure", h("button", { type: "button", onclick: () => enlarge(image) }, image), h("figcaption", caption));
+    return h(
+      "figure",
+      h("button", { type: "button", onclick: () => enlarge(image) }, image),
+      h("figcaption", caption),
+    );
   }
 
   const draw = redrawer(element, (samples) => {
     const strips = [...Map.groupBy(samples, ({ path }) => path.split("/").at(-1)).values()];
-    const shown = strips.map((strip) => h(".stack", h("p.prompt", strip[0].prompt), h(".strip", strip.map(picture))));
+    const shown = strips.map((strip) =>
+      h(".stack", h("p.prompt", strip[0].prompt), h(".strip", strip.map(picture))),
+    );
     return samples.length > 0 && card("Sample pictures", null, shown);
   });
-  run.watch(["files"], () => draw((run.documents.pictures?.samples ?? []).filter(({ path }) => run.has(path))));
+  run.watch(["files"], () =>
+    draw((run.documents.pictures?.samples ?? []).filter(({ path }) => run.has(path))),
+  );
   return element;
 }
 

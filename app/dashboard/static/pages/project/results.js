@@ -25,7 +25,8 @@ export function results(run) {
 }
 
 function score({ value, low, high } = {}) {
-  const interval = low != null && high != null && h("p.muted.unbroken", `${format.number(low)} to ${format.number(high)}`);
+  const interval =
+    low != null && high != null && h("p.muted.unbroken", `${format.number(low)} to ${format.number(high)}`);
   return [h("b", format.number(value)), interval];
 }
 
@@ -34,7 +35,10 @@ function change(measure, before, after) {
   const lowerIsBetter = /loss|perplexity|error|mse|mae/.test(measure);
   const judged = lowerIsBetter || /acc|f1|match/.test(measure);
   const tone = !judged ? "muted" : after < before === lowerIsBetter ? "better" : "worse";
-  return h(`span.unbroken.${tone}`, `${after < before ? "↓" : "↑"} ${format.percent(Math.abs((after - before) / before))}`);
+  return h(
+    `span.unbroken.${tone}`,
+    `${after < before ? "↓" : "↑"} ${format.percent(Math.abs((after - before) / before))}`,
+  );
 }
 
 function measures(report, later) {
@@ -44,22 +48,33 @@ function measures(report, later) {
     base: { value: report.held_out_before[measure] },
     result: { value },
   }));
-  const rows = [...heldOut, ...(report.evaluations ?? []), ...later].map(({ name, measure, examples, base, result }) => [
-    [format.capital(measure), h("p.muted", name, examples && `, ${format.counted(examples, "example")}`)],
-    score(base ?? {}),
-    score(result ?? {}),
-    change(measure, base?.value, result?.value),
-  ]);
+  const rows = [...heldOut, ...(report.evaluations ?? []), ...later].map(
+    ({ name, measure, examples, base, result }) => [
+      [format.capital(measure), h("p.muted", name, examples && `, ${format.counted(examples, "example")}`)],
+      score(base ?? {}),
+      score(result ?? {}),
+      change(measure, base?.value, result?.value),
+    ],
+  );
   const none = h("p.muted", "Nothing was held out or evaluated, so there is nothing to measure it by.");
-  return card("Evaluations", null, rows.length ? table("Evaluations", ["Measure", "Before", "After", "Change"], rows) : none);
+  return card(
+    "Evaluations",
+    null,
+    rows.length ? table("Evaluations", ["Measure", "Before", "After", "Change"], rows) : none,
+  );
 }
 
-export const answer = (title, text, tuned) => h(tuned ? ".answer.tuned" : ".answer", h("h3", title), h("p", text));
+export const answer = (title, text, tuned) =>
+  h(tuned ? ".answer.tuned" : ".answer", h("h3", title), h("p", text));
 
 function samples(run, found = []) {
   const pairs = found.map(({ prompt, before, after }) =>
     h(".exchange", h("p.prompt", prompt), answer("Before", before), answer("After", after, true)),
   );
   const none = h("p.muted", "This project had no sample prompts.");
-  return card("Samples", link("Ask your own", `#/projects/${run.id}/chat`, { icon: "chat", small: true }), pairs.length ? pairs : none);
+  return card(
+    "Samples",
+    link("Ask your own", `#/projects/${run.id}/chat`, { icon: "chat", small: true }),
+    pairs.length ? pairs : none,
+  );
 }

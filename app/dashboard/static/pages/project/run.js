@@ -4,7 +4,12 @@ import { api, artifactPath, projectPath } from "../../api.js";
 import { every, follow } from "../../live.js";
 import { ENDED } from "../../parts/status.js";
 
-const DOCUMENTS = { report: "report.json", plan: "plan.json", data: "data_report.json", pictures: "samples/index.json" };
+const DOCUMENTS = {
+  report: "report.json",
+  plan: "plan.json",
+  data: "data_report.json",
+  pictures: "samples/index.json",
+};
 const MOST_POINTS = 2000;
 const MOST_LOG = 500_000;
 
@@ -25,8 +30,14 @@ export class Run {
     Object.assign(this, { project, id: project.id, signal, onLink });
     this.#follow();
     this.refresh();
-    const underWay = () => [this.project, ...this.jobs].some(({ status }) => ["queued", "running"].includes(status));
-    every(3, signal, async () => (underWay() || this.#stale) && this.refresh(), () => {});
+    const underWay = () =>
+      [this.project, ...this.jobs].some(({ status }) => ["queued", "running"].includes(status));
+    every(
+      3,
+      signal,
+      async () => (underWay() || this.#stale) && this.refresh(),
+      () => {},
+    );
   }
 
   /** `watcher` is called now, and whenever one of those parts changes. */
@@ -52,7 +63,12 @@ export class Run {
     this.#following = new AbortController();
     const handlers = { progress: this.#progress, curves: this.#curves, steps: this.#steps, log: this.#log };
     const until = AbortSignal.any([this.signal, this.#following.signal]);
-    follow(projectPath(this.id, "events"), until, (name, data) => handlers[name]?.call(this, data), this.onLink);
+    follow(
+      projectPath(this.id, "events"),
+      until,
+      (name, data) => handlers[name]?.call(this, data),
+      this.onLink,
+    );
   }
 
   #progress(progress) {
@@ -69,7 +85,10 @@ export class Run {
 
   #steps(lines) {
     for (const { step, ...line } of lines) {
-      for (const [name, value] of Object.entries({ ...line, tokens_per_second: line.tokens / line.seconds })) {
+      for (const [name, value] of Object.entries({
+        ...line,
+        tokens_per_second: line.tokens / line.seconds,
+      })) {
         if (value !== true && !Number.isFinite(value)) continue;
         const series = (this.series[name] ??= { steps: [], values: [], means: [] });
         series.steps.push(step);
@@ -96,12 +115,18 @@ export class Run {
   async #fetch() {
     this.#stale = true;
     const get = (path) => api(path, { signal: this.signal });
-    const lists = ["artifacts", "jobs", "attempts"].map(async (name) => (await get(projectPath(this.id, name))).data);
-    const [{ started_at, completed_at }, files, jobs, attempts] = await Promise.all([get(projectPath(this.id)), ...lists]);
+    const lists = ["artifacts", "jobs", "attempts"].map(
+      async (name) => (await get(projectPath(this.id, name))).data,
+    );
+    const [{ started_at, completed_at }, files, jobs, attempts] = await Promise.all([
+      get(projectPath(this.id)),
+      ...lists,
+    ]);
     const fetched = Object.entries(DOCUMENTS).map(async ([name, path]) => {
       const file = files.find((each) => each.path === path);
       // A new attempt writes these again. Until it has, the last attempt's are shown.
-      if (file && file.size_bytes !== this.#sizes[name]) this.documents[name] = await get(artifactPath(this.id, path));
+      if (file && file.size_bytes !== this.#sizes[name])
+        this.documents[name] = await get(artifactPath(this.id, path));
       this.#sizes[name] = file?.size_bytes;
     });
     await Promise.all(fetched);
