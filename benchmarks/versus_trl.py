@@ -18,7 +18,7 @@ from transformers import AutoConfig
 from benchmarks import runs
 from benchmarks.workloads import workloads
 from loraworks.data.examples import Example
-from loraworks.fast.packing import pack
+from loraworks.fast.packing import pack, without_tail
 from loraworks.memory.estimate import matmul_rate
 
 HELD_OUT = 100
@@ -33,7 +33,7 @@ def needed_flops(rows: list[dict[str, list[int]]], per_step: int) -> float:
     in_layer = width * (2 * width + 2 * keys + 3 * config.intermediate_size)
     for first in range(0, len(rows), per_step):
         step = [
-            Example(0, np.array(r["input_ids"]), np.array(r["labels"]))
+            without_tail(Example(0, np.array(r["input_ids"]), np.array(r["labels"])))
             for r in rows[first : first + per_step]
         ]
         packed = pack(step, True, torch.device("cpu"))

@@ -125,13 +125,13 @@ class _Rule:
     def weights(
         self, q: torch.Tensor, k: torch.Tensor, group: int
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """A block's softmax, and the soft-cap's slope at each score."""
+        """A block's softmax, and the soft-cap's slope at each score. `q` is scaled already."""
         rows, keys = q.shape[1], k.shape[1]
         count = rows // group
-        scores = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=self.scale / (self.softcap or 1))
+        scores = q.contiguous() @ k.contiguous().mT  # or the matmul would copy them, transposing
         slope = None
         if self.softcap:
-            slope = 1 - scores.tanh_().square()
+            slope = 1 - scores.div_(self.softcap).tanh_().square()
             scores *= self.softcap
         scores[:, :, keys - count :] += _future(
             -(-count // _QUERY_BLOCK) * _QUERY_BLOCK, group, q.dtype, q.device
@@ -166,7 +166,8 @@ class _BlockedAttention(torch.autograd.Function):
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: _Rule
     ) -> torch.Tensor:
         group = len(query) // len(key)
-        q, k, v = _as_rows(query.transpose(0, 1), len(key)), key.contiguous(), value.contiguous()
+        q = _as_rows(query.transpose(0, 1), len(key)) * rule.scale
+        k, v = key.contiguous(), value.contiguous()
         out = q.new_empty(*q.shape[:2], v.shape[-1])
         kept = []
         for segment in rule.segments:
@@ -182,26 +183,27 @@ class _BlockedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (q, k, v, *kept), rule, group = ctx.saved_tensors, ctx.rule, ctx.group
-        grad, zero = _as_rows(grad, len(k)), q.new_empty(())
-        grad_q = torch.empty_like(q)
-        grad_k, grad_v = (torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
+        grad, grad_q = _as_rows(grad, len(k)), torch.empty_like(q)
+        # [key heads, width, tokens], so that it is the small side of each product that is transposed.
+        grad_k, grad_v = (t.new_zeros(t.mT.shape, dtype=torch.float32) for t in (k, v))
         for segment in rule.segments:
             own_k, own_v = k[:, segment.rows], v[:, segment.rows]
-            own_grad_k, own_grad_v = grad_k[:, segment.rows], grad_v[:, segment.rows]
+            own_grad_k, own_grad_v = grad_k[:, :, segment.rows], grad_v[:, :, segment.rows]
             for rows, keys in rule.blocks(segment, group):
-                q_block, k_block, grad_block = (
-                    t.contiguous() for t in (q[:, rows], own_k[:, keys], grad[:, rows])
+                q_block, k_block, v_block, grad_block = (
+                    t.contiguous() for t in (q[:, rows], own_k[:, keys], own_v[:, keys], grad[:, rows])
                 )
                 ready = kept.pop(0)
                 weights, slope = rule.weights(q_block, k_block, group) if ready is None else (ready, None)
-                own_grad_v[:, keys] += weights.mT @ grad_block
+                own_grad_v[:, :, keys] += grad_block.mT @ weights
                 grad_scores = torch._softmax_backward_data(
-                    grad_block @ own_v[:, keys].mT, weights, -1, weights.dtype
+                    grad_block @ v_block.mT, weights, -1, weights.dtype
                 )
                 if slope is not None:
                     grad_scores *= slope
-                grad_q[:, rows] = torch.baddbmm(zero, grad_scores, k_block, beta=0, alpha=rule.scale)
-                own_grad_k[:, keys] += torch.baddbmm(zero, grad_scores.mT, q_block, beta=0, alpha=rule.scale)
+                grad_q[:, rows] = grad_scores @ k_block
+                own_grad_k[:, :, keys] += q_block.mT @ grad_scores
             if segment.shared:  # then those were copies, not views
-                grad_k[:, segment.rows], grad_v[:, segment.rows] = own_grad_k, own_grad_v
-        return _by_token(grad_q, group).transpose(0, 1), grad_k.to(k.dtype), grad_v.to(v.dtype), None
+                grad_k[:, :, segment.rows], grad_v[:, :, segment.rows] = own_grad_k, own_grad_v
+        grad_k, grad_v = (t.mT.to(k.dtype, memory_format=torch.contiguous_format) for t in (grad_k, grad_v))
+        return _by_token(grad_q.mul_(rule.scale), group).transpose(0, 1), grad_k, grad_v, None

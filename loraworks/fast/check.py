@@ -12,6 +12,7 @@ from loraworks.data.examples import Example, sequences_of
 from loraworks.engine.task import Choice
 from loraworks.errors import LoraworksError, first_line
 from loraworks.fast.attention import Unsupported
+from loraworks.fast.passes import Wanted
 from loraworks.fast.path import FastPath, Path, PlainPath
 from loraworks.memory.exhaustion import is_out_of_memory
 from loraworks.models.vocabulary import architecture
@@ -124,6 +125,6 @@ def _leaks(fast: FastPath, batch: list[Example]) -> bool:
         return embedded[-1].clone()
 
     with fast.model.get_input_embeddings().register_forward_hook(watch):
-        loss = fast.summed_loss([first._replace(labels=np.full_like(first.ids, IGNORED)), second], step=None)
-    (gradient,) = torch.autograd.grad(loss, embedded[0])
-    return bool(gradient[0, : len(first.ids)].nan_to_num().any())
+        passed = fast.run([first, second], None, Wanted(hidden=True))
+    (gradient,) = torch.autograd.grad(passed.losses[1], embedded[0])
+    return bool(gradient[0, passed.rows[0]].nan_to_num().any())

@@ -61,6 +61,12 @@ class Packed:
         return Bounds(queries, keys, rows, int(own.max()), int(seen.max()))
 
 
+def without_tail(sequence: Example) -> Example:
+    """Only the tokens that lead to a trained one. The labels are then one longer than the ids."""
+    end = int(np.flatnonzero(sequence.labels != IGNORED).max(initial=1))
+    return sequence._replace(ids=sequence.ids[:end], labels=sequence.labels[: end + 1])
+
+
 def _with_shared(examples: Sequence[Example], share: bool) -> Iterator[tuple[int, Example, int]]:
     """With their indices. Sorted, none shares more with any earlier one than with the one just before it."""
     before = np.empty(0)

@@ -14,7 +14,7 @@ from loraworks.fast.lora import is_adapted, set_fused
 from loraworks.fast.loss import OutputHead
 from loraworks.fast.mlp import set_fused_mlps
 from loraworks.fast.norms import set_lean_norms
-from loraworks.fast.packing import pack, row_count
+from loraworks.fast.packing import pack, row_count, without_tail
 from loraworks.fast.passes import Pass, Wanted
 from loraworks.fast.rotary import set_fused_rotary
 from loraworks.models.base import layers_of, unwrapped
@@ -156,6 +156,8 @@ class FastPath(Path):
 
     def run(self, sequences: Sequence[Example], step: int | None, wanted: Wanted) -> Pass:
         device = self._base.device
+        if self._share and not (wanted.hidden or wanted.routers):
+            sequences = [without_tail(sequence) for sequence in sequences]
         packed = pack(sequences, self._share, device)
         self._read = packed.positions if wanted.hidden else packed.read  # as many as there are rows means all
         self.current.start(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import wandb
 
+from loraworks import outputs
 from loraworks.trackers.feed import PROJECT, Feed
 
 _SIGNS_OF_A_SERVER = ("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_IDENTITY_TOKEN_FILE")

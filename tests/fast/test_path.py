@@ -152,9 +152,9 @@ def test_no_work_is_done_twice_or_for_nothing():
         [example(0, range(3, 40), 30)],
     )
     counts = matmuls(model, batch)
-    assert counts[37, 32, 32 + 16 + 16] == 2  # query, key and value at once, in each layer
-    assert (counts[37, 32, 2 * 48], counts[7, 32, 2 * 48]) == (1, 1)  # the last MLP sees trained rows only
-    assert (counts[37, 2 * 48, 32], counts[7, 2 * 48, 32]) == (0, 1)  # no backward below the adapter
+    assert counts[36, 32, 32 + 16 + 16] == 2  # query, key and value at once, in each layer
+    assert (counts[36, 32, 2 * 48], counts[7, 32, 2 * 48]) == (1, 1)  # the last MLP sees trained rows only
+    assert (counts[36, 2 * 48, 32], counts[7, 2 * 48, 32]) == (0, 1)  # no backward below the adapter
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
