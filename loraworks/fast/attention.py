@@ -184,26 +184,25 @@ class _BlockedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (q, k, v, *kept), rule, group = ctx.saved_tensors, ctx.rule, ctx.group
         grad, grad_q = _as_rows(grad, len(k)), torch.empty_like(q)
-        # [key heads, width, tokens], so that it is the small side of each product that is transposed.
-        grad_k, grad_v = (t.new_zeros(t.mT.shape, dtype=torch.float32) for t in (k, v))
+        grad_k, grad_v = (torch.zeros_like(t, dtype=torch.float32) for t in (k, v))
         for segment in rule.segments:
             own_k, own_v = k[:, segment.rows], v[:, segment.rows]
-            own_grad_k, own_grad_v = grad_k[:, :, segment.rows], grad_v[:, :, segment.rows]
+            own_grad_k, own_grad_v = grad_k[:, segment.rows], grad_v[:, segment.rows]
             for rows, keys in rule.blocks(segment, group):
                 q_block, k_block, v_block, grad_block = (
                     t.contiguous() for t in (q[:, rows], own_k[:, keys], own_v[:, keys], grad[:, rows])
                 )
                 ready = kept.pop(0)
                 weights, slope = rule.weights(q_block, k_block, group) if ready is None else (ready, None)
-                own_grad_v[:, :, keys] += grad_block.mT @ weights
+                own_grad_v[:, keys] += weights.mT @ grad_block
                 grad_scores = torch._softmax_backward_data(
                     grad_block @ v_block.mT, weights, -1, weights.dtype
                 )
                 if slope is not None:
                     grad_scores *= slope
                 grad_q[:, rows] = grad_scores @ k_block
-                own_grad_k[:, :, keys] += q_block.mT @ grad_scores
+                own_grad_k[:, keys] += grad_scores.mT @ q_block
             if segment.shared:  # then those were copies, not views
-                grad_k[:, :, segment.rows], grad_v[:, :, segment.rows] = own_grad_k, own_grad_v
-        grad_k, grad_v = (t.mT.to(k.dtype, memory_format=torch.contiguous_format) for t in (grad_k, grad_v))
-        return _by_token(grad_q.mul_(rule.scale), group).transpose(0, 1), grad_k, grad_v, None
+                grad_k[:, segment.rows], grad_v[:, segment.rows] = own_grad_k, own_grad_v
+        grad_q = _by_token(grad_q.mul_(rule.scale), group).transpose(0, 1)
+        return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), None

@@ -24,7 +24,7 @@ _PROBING_SHARE = 0.1  # of the job's expected time
 _PROBING_FLOOR_SECONDS = 1.0
 # Past these, a larger pass is hardly faster. A CPU's timings vary by more than splits differ, so it takes
 # the largest that fits up to here. An accelerator's are timed, and the figure is only for estimates.
-SATURATING_TOKENS = {"cpu": 1536, "mps": 2048, "cuda": 8192}
+SATURATING_TOKENS = {"cpu": 2048, "mps": 2048, "cuda": 8192}
 
 
 @dataclass(frozen=True)
