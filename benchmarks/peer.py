@@ -109,7 +109,7 @@ def with_trl(model: Any, rows: Rows, timer: Timer, output: Path) -> list[float]:
         output_dir=str(output),
         per_device_train_batch_size=JOB["at_once"],
         gradient_accumulation_steps=JOB["per_step"] // JOB["at_once"],
-        gradient_checkpointing=False,
+        gradient_checkpointing=JOB.get("checkpointing", False),
         bf16=JOB.get("autocast", ON_GPU),
         use_cpu=not ON_GPU,
         max_length=None,

@@ -23,7 +23,8 @@ def dpo(data: Path) -> None:
     share = ours.report["reference_seconds"] / STEPS
     results = {"loraworks, with a step's share of the reference": runs.slower(ours, share)}
     for at_once in (1, 2, PAIRS):
-        results[f"TRL, {at_once} at once"] = runs.peer(job | {"at_once": at_once}, **runs.OUR_ALLOCATOR)
+        settings = {"at_once": at_once}
+        results |= runs.peer_that_fits(f"TRL, {at_once} at once", job, ("", settings, runs.OUR_ALLOCATOR))
     runs.print_table(results)
     print(f"Later epochs need no reference, and take {statistics.median(ours.seconds):.2f} s a step.")
 

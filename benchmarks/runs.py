@@ -79,6 +79,20 @@ def peer(job: Mapping[str, Any], **environment: str) -> Run:
     return _run([sys.executable, str(Path(__file__).with_name("peer.py")), "JOB"], job, environment)
 
 
+def peer_that_fits(
+    name: str, job: Mapping[str, Any], *choices: tuple[str, dict[str, Any], dict[str, str]]
+) -> dict[str, Run]:
+    """With the first of `choices` that stays under the cap. Each has a label, settings and an environment."""
+    for label, settings, environment in choices:
+        try:
+            return {name + label: peer({**job, **settings}, **environment)}
+        except Failed as failure:
+            if "allocate" not in str(failure):
+                raise
+            print(f"{name}{label} ran out of memory.", flush=True)
+    return {}
+
+
 def plan(spec: Mapping[str, Any], *flags: str) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as config:
         json.dump(spec, config)

@@ -22,7 +22,7 @@ from loraworks.fast.packing import pack, without_tail
 from loraworks.memory.estimate import matmul_rate
 
 HELD_OUT = 100
-# Otherwise TRL's heap grows past the cap before step 100. These change no result.
+# Otherwise TRL's heap grows past the cap, on long blocks or before step 100. These change no result.
 _LEAN_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**20), **runs.FEW_KERNELS}
 
 
@@ -44,11 +44,16 @@ def needed_flops(rows: list[dict[str, list[int]]], per_step: int) -> float:
 
 def speed(name: str, spec: dict[str, Any]) -> None:
     job, results = runs.same_job(spec, "trl"), {"loraworks": runs.ours(spec)}
-    results["TRL"] = runs.peer(job)
-    try:
-        results["TRL, with our allocator settings"] = runs.peer(job, **runs.OUR_ALLOCATOR)
-    except runs.Failed as failure:
-        print(f"TRL with our allocator settings failed: {str(failure).strip().splitlines()[-1:]}")
+    checkpointed = ", checkpointed", {"checkpointing": True}
+    results |= runs.peer_that_fits(
+        "TRL", job, ("", {}, {}), (", unmapping what it frees", {}, _LEAN_HEAP), (*checkpointed, {})
+    )
+    results |= runs.peer_that_fits(
+        "TRL, with our allocator settings",
+        job,
+        ("", {}, runs.OUR_ALLOCATOR),
+        (*checkpointed, runs.OUR_ALLOCATOR),
+    )
     if name == "gsm8k":
         half = results["TRL"].peak_bytes // 2
         results[f"loraworks, limited to {half >> 20:,} MiB"] = runs.ours(spec | {"memory_limit": half})

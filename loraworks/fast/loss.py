@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from loraworks.fast import kernels
 from loraworks.models.adapter import ADAPTER_NAME
 
-_CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27, "meta": 2**24}  # a trace is as a CPU's
+_CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27, "meta": 2**23}  # a trace is as a CPU's
 _CACHED_LOGITS = 2**19  # on a CPU, the softmax takes as many as stay in its cache
 
 
