@@ -1,6 +1,7 @@
 """The heads' labels: reading a cell, and settling each head's outputs from what the data holds."""
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -75,7 +76,7 @@ class LabelReader:
             raise RowError(f"{self._what} should have labels of 1 to 1,024 characters of valid text.")
         if not (labels := self.head.labels) or label in self._listed:
             return label
-        if label.isdecimal() and int(label) < len(labels):
+        if label.isdecimal() and int(label) < len(labels) and not any(map(str.isdecimal, labels)):
             return labels[int(label)]
         raise RowError(f'{self._what} is "{label[:60]}", not one of its labels.{did_you_mean(label, labels)}')
 
@@ -111,6 +112,17 @@ class Outputs:
             getattr(self.head, name) == getattr(other.head, name) for name in ("name", "kind", "level")
         )
         return alike and (self.labels, self.width) == (other.labels, other.width)
+
+    def note(self) -> str | None:
+        seen: dict[str, str] = {}
+        for label in self.labels:
+            first = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+            if first != label:
+                return (
+                    f'The head {self.head.name} learns "{first}" and "{label}" as different labels. If they '
+                    "are one, spell them alike."
+                )
+        return None
 
     def refuse_strangers(self, name: str, found: Iterable[str]) -> None:
         """`found` is what the tally of the dataset `name` has counted."""

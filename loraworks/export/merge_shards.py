@@ -19,7 +19,7 @@ def write_shards(tensors: Tensors, folder: Path, max_shard_bytes: int) -> dict[s
         written.append(list(shard))
         size += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
-    count, files = len(written), {}
+    count, files = len(written), dict[str, str]()
     for number, names in enumerate(written, 1):
         file = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
         (folder / str(number)).rename(folder / file)

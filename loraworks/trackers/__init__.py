@@ -59,7 +59,7 @@ def tracking(
                 give_up(name, f"had failed by step {line['step']} ({failure})")
 
     with ExitStack() as stack:
-        for name in dict.fromkeys(spec.report_to):
+        for name in map(str, dict.fromkeys(spec.report_to)):
             try:
                 followers[name] = _Follower(name, request, stack)
             except OSError as error:

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import wandb
 
@@ -14,7 +15,7 @@ _SIGNS_OF_A_SERVER = ("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_IDENTITY_TOKEN_F
 
 def send(feed: Feed) -> None:
     online = any(map(os.environ.get, _SIGNS_OF_A_SERVER))
-    mode = os.environ.get("WANDB_MODE") or ("online" if online else "offline")
+    mode: Any = os.environ.get("WANDB_MODE") or ("online" if online else "offline")
     home = Path(os.environ.get("WANDB_DIR") or feed.output)
     home.mkdir(parents=True, exist_ok=True)
     for left_by_a_kill in home.glob(f".{feed.id}-*"):

@@ -12,10 +12,8 @@ from loraworks.data.order import scramble
 from loraworks.data.prepare import prepare
 from loraworks.data.report import data_report
 from loraworks.data.tokenizing import Encoder
-from loraworks.engine.reporting import Tracker
 from loraworks.models.vocabulary import load_vocabulary
-from loraworks.ranks.group import ALONE
-from loraworks.readiness import Setup
+from loraworks.tasks.text.recipe import TextRecipe
 from tests import tiny
 from tests.data.samples import read
 
@@ -24,9 +22,7 @@ from tests.data.samples import read
 def setup(llama, tmp_path):
     def run(rows=None, **settings):
         data = {"dataset_path": tiny.write_jsonl(tmp_path / "a.jsonl", rows)} if rows else {}
-        return Setup(
-            Spec.parse({"base_model": llama} | data | settings), {}, Tracker(lambda progress: None), ALONE
-        )
+        return TextRecipe(Spec.parse({"base_model": llama} | data | settings), {})
 
     return run
 

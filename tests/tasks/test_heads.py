@@ -204,6 +204,7 @@ def test_labels_are_read_as_tables_have_them(settings, bert, tmp_path):
             HEADS[0] | {"labels": MOODS},
             r'a.jsonl line 1: "mood".* is "sad"',
         ),
+        ([{"text": "a", "mood": 0}], None, HEADS[0] | {"labels": ["1", "2"]}, 'is "0", not one of'),
         ([{"text": "a", "score": "high"}], None, HEADS[2], 'finite numbers, but has "high"'),
         (
             [{"text": "a", "thought": [1, 2]}, {"text": "b", "thought": [1]}],
@@ -230,6 +231,17 @@ def test_bad_labels_are_refused_before_training(settings, tmp_path, rows, held_o
     job |= {"eval_dataset_path": tiny.write_jsonl(tmp_path / "held.jsonl", held_out)} if held_out else {}
     with pytest.raises(DataError, match=words):
         loraworks.train(settings | job, tmp_path / "run")
+
+
+def test_labels_that_differ_only_in_spelling_are_pointed_out(settings, tmp_path):
+    rows = [
+        {"text": f"the {word}", "mood": mood}
+        for word, mood in zip(TOPICS, ["calm", "glad", "Glad."], strict=True)
+    ]
+    job = {"dataset_path": tiny.write_jsonl(tmp_path / "a.jsonl", rows), "heads": HEADS[:1], "max_steps": 1}
+    assert '"Glad." and "glad" as different' in " ".join(
+        loraworks.train(settings | job, tmp_path / "run")["notes"]
+    )
 
 
 def test_an_encoder_needs_heads_and_texts(settings, bert, tmp_path):
