@@ -11,20 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from app.cli.demo import own_service
-from app.cli.submitting import Api
-from loraworks import Spec
+from loraworks import Client, Spec
 
 CANDIDATES = [{"learning_rate": 1e-3, "rank": 16}, {"learning_rate": 2e-3, "rank": 32}]
 
 
-def tested(api: Api, project: str, path: Path) -> str:
-    with path.open("rb") as file:
-        upload = api.request("POST", "/datasets", files={"file": file}).json()["id"]
-    body = {"evaluations": [{"kind": "classification", "id": upload}]}
-    job = api.request("POST", f"/projects/{project}/evaluations", json=body).json()
+def tested(client: Client, project: str, path: Path) -> str:
+    body = {"evaluations": [{"kind": "classification", "id": client.upload(path)}]}
+    job = client.request("POST", f"/projects/{project}/evaluations", json=body)
     while not job["completed_at"]:
         time.sleep(1)
-        job = api.request("GET", f"/projects/{project}/jobs/{job['id']}").json()
+        job = client.request("GET", f"/projects/{project}/jobs/{job['id']}")
     if job["status"] != "completed":
         raise SystemExit(job["error_message"])
     (found,) = job["result"]["evaluations"]
@@ -32,8 +29,8 @@ def tested(api: Api, project: str, path: Path) -> str:
     return f"On {found['examples']:,} test rows: {found['measure']} {shown[0]}; commonest label {shown[1]}."
 
 
-def trained(api: Api, settings: dict[str, Any]) -> tuple[str, dict[str, float]]:
-    report = api.wait(project := api.start(Spec.parse(settings)))
+def trained(client: Client, settings: dict[str, Any]) -> tuple[str, dict[str, float]]:
+    report = client.wait(project := client.start(client.create(settings)).id)
     print(
         f"{report['run_seconds']:.0f} s. Validation went from {report['held_out_before']} to "
         f"{report['held_out_after']}.",
@@ -55,12 +52,12 @@ def banking77(data: Path, options: argparse.Namespace) -> None:
         "heads_learning_rate": 0.02,
     }
     with own_service(Spec.parse(settings)) as url:
-        api, scores = Api(url), {}
+        client, scores = Client(url), {}
         for candidate in CANDIDATES:
             print(candidate, flush=True)
-            project, held_out = trained(api, settings | candidate)
+            project, held_out = trained(client, settings | candidate)
             scores[project] = held_out["accuracy/intent"], -held_out["loss"]
-        print(tested(api, max(scores, key=scores.__getitem__), data / "banking77/test.csv"))
+        print(tested(client, max(scores, key=scores.__getitem__), data / "banking77/test.csv"))
 
 
 def goemotions(data: Path, options: argparse.Namespace) -> None:
@@ -87,8 +84,8 @@ def goemotions(data: Path, options: argparse.Namespace) -> None:
         "lr_scheduler": "linear",
     }
     with own_service(Spec.parse(settings)) as url:
-        project, _ = trained(api := Api(url), settings)
-        print(tested(api, project, data / "goemotions/test.tsv"))
+        project, _ = trained(client := Client(url), settings)
+        print(tested(client, project, data / "goemotions/test.tsv"))
 
 
 def main() -> None:

@@ -8,8 +8,7 @@ import statistics
 import time
 
 from app.cli.demo import EXAMPLES, own_service
-from app.cli.submitting import Api
-from loraworks import Spec
+from loraworks import Client, Spec
 from loraworks.config_file import read_config
 
 
@@ -20,13 +19,13 @@ def main() -> None:
     spec = Spec.parse(read_config(EXAMPLES / "ferry.yaml") | {"max_steps": 100_000, "compile": False})
 
     with own_service(spec) as url:
-        api = Api(url)
+        client = Client(url)
         time.sleep(15)  # an idle worker has had time for its imports
         started = time.perf_counter()
-        project = f"/projects/{api.start(spec)}"
+        project = f"/projects/{client.start(client.create(spec)).id}"
 
         def wait_for(field: str, value: object) -> None:
-            while (now := api.request("GET", f"{project}/progress").json())[field] != value:
+            while (now := client.request("GET", f"{project}/progress"))[field] != value:
                 if now["status"] == "failed":
                     raise SystemExit(now["error_message"])
                 time.sleep(0.01)
@@ -36,7 +35,7 @@ def main() -> None:
         times = []
         for _ in range(polls):
             started = time.perf_counter()
-            now = api.request("GET", f"{project}/progress").json()
+            now = client.request("GET", f"{project}/progress")
             times.append((time.perf_counter() - started) * 1000)
             time.sleep(0.01)
         cuts = statistics.quantiles(times, n=100)
@@ -45,10 +44,10 @@ def main() -> None:
 
         for phase in ("training", "starting", "preparing", "checking", "planning", "evaluating"):
             if phase != "training":
-                project = f"/projects/{api.start(spec)}"
+                project = f"/projects/{client.start(client.create(spec)).id}"
             wait_for("phase", phase)
             started = time.perf_counter()
-            api.request("POST", f"{project}/cancel")
+            client.request("POST", f"{project}/cancel")
             wait_for("status", "cancelled")
             print(f"cancel while {phase}: {time.perf_counter() - started:.2f} s until the trainer is gone")
 

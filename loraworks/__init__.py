@@ -10,15 +10,18 @@ from loraworks.errors import DataError, DoesNotFitError, LoraworksError, ModelEr
 from loraworks.spec import Spec
 
 if TYPE_CHECKING:
+    from loraworks.client import Client, Project
     from loraworks.export.loading import load
     from loraworks.export.merge import merge
     from loraworks.run import plan, train, train_module
 
 __all__ = [
+    "Client",
     "DataError",
     "DoesNotFitError",
     "LoraworksError",
     "ModelError",
+    "Project",
     "Spec",
     "SpecError",
     "load",
@@ -28,8 +31,10 @@ __all__ = [
     "train_module",
 ]
 
-# These need torch, which takes seconds to import and which the API process must never load.
+# The API process must never load torch, and a bare GPU image may have no httpx.
 _LATE = {
+    "Client": "client",
+    "Project": "client",
     "load": "export.loading",
     "merge": "export.merge",
     "plan": "run",

@@ -108,10 +108,12 @@ def test_a_relative_path_is_found_in_any_root(tmp_path):
 
 def test_the_public_surface_is_deliberate():
     assert loraworks.__all__ == [
+        "Client",
         "DataError",
         "DoesNotFitError",
         "LoraworksError",
         "ModelError",
+        "Project",
         "Spec",
         "SpecError",
         "plan",

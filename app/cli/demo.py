@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from app.cli import display
-from app.cli.submitting import Api
-from loraworks import outputs
+from loraworks import Client, outputs
 from loraworks.config_file import read_config, with_overrides
 from loraworks.errors import CrashError
 from loraworks.paths import default_home
@@ -29,12 +28,11 @@ def run_demo(overrides: list[str]) -> None:
         f"Teaching {spec.base_model} to answer as a ferry's parrot. The first run downloads the model."
     )
     results = default_home() / "demo"
-    with own_service(spec) as url:
-        api = Api(url)
-        project_id = api.start(spec)
+    with own_service(spec) as url, Client(url) as client:
+        project_id = client.start(client.create(spec)).id
         display.say(f"The job is at {url}/api/v1/projects/{project_id}")
-        report = api.wait(project_id)
-        api.download(project_id, results / project_id)
+        report = client.wait(project_id)
+        client.download(project_id, results / project_id)
     display.show_report(report, results / project_id / outputs.ADAPTER)
     display.say("To train on your own file, start `loraworks serve`; the README has the calls.")
 

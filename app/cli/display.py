@@ -1,30 +1,17 @@
-"""Progress and results in a terminal. Users' text is always shown as text."""
+"""Results in a terminal. Users' text is always shown as text."""
 
 import logging
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
-from rich.text import Text
 
 from loraworks.sizes import format_size
+from loraworks.terminal import plain, say
 
 out = Console(markup=False, highlight=False, emoji=False)
-err = Console(markup=False, highlight=False, emoji=False, stderr=True)
-
-
-def plain(value: object, style: str = "") -> Text:
-    """Without the control characters that a terminal would act on."""
-    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", str(value)), style)
-
-
-def say(message: str, style: str = "") -> None:
-    err.print(plain(message, style), soft_wrap=True)
 
 
 def show_facts(facts: Mapping[str, object]) -> None:
@@ -48,35 +35,6 @@ def show_log() -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(_ToTerminal(logging.INFO))
     logger.propagate = False
-
-
-@contextmanager
-def progress_bar() -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yields a function that takes the progress fields. With no terminal, it prints a line a tenth."""
-    columns = (
-        TextColumn("{task.description:<10}"),
-        BarColumn(20),
-        TextColumn("{task.fields[figures]}"),
-        TimeElapsedColumn(),
-    )
-    with Progress(*columns, console=err, disable=not err.is_terminal, refresh_per_second=4) as bar:
-        task, printed = bar.add_task("starting", total=None, figures=""), None
-
-        def update(now: Mapping[str, Any]) -> None:
-            nonlocal printed
-            phase, step, total = now["phase"] or now["status"], now["current_step"], now["total_steps"]
-            figures = [f"step {step}/{total}"] if total else []
-            figures += [] if now["current_loss"] is None else [f"loss {now['current_loss']:.3f}"]
-            figures += [f"{now['eta_seconds']:.0f} s left"] if now["eta_seconds"] else []
-            figures += [f"number {now['queue_position']} in the queue"] if now.get("queue_position") else []
-            figures += [now["queue_note"]] if now.get("queue_note") else []
-            bar.update(task, description=phase, completed=step, total=total, figures=", ".join(figures))
-            if bar.disable and printed != (
-                printed := (phase, int(now["progress"] * 10), now.get("queue_note"))
-            ):
-                say(f"{phase}: {', '.join(figures)}".removesuffix(": "))
-
-        yield update
 
 
 def _plan_facts(plan: Mapping[str, Any]) -> dict[str, object]:

@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
-from app.cli import keys
-from loraworks.config_file import read_config, with_overrides
+from app.cli import keys, remote
+from app.cli.options import AsJson, Config, Overrides, spec_from
 from loraworks.errors import InputError, LoraworksError
 from loraworks.export.merge_options import MergeDtype
-from loraworks.spec import Spec, device_size
+from loraworks.spec import device_size
 
 cli = typer.Typer(
     help="Fine-tune a model: a dataset and a base model in, a verified LoRA adapter out.",
@@ -22,24 +22,11 @@ cli = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+cli.add_typer(remote.cli)
 cli.add_typer(keys.cli, name="keys")
 
-Config = Annotated[Path, typer.Argument(help="A YAML file of settings.", show_default=False)]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set",
-        metavar="KEY=VALUE",
-        help="Override a setting. The value is YAML; a dotted key reaches into a group.",
-    ),
-]
 Host = Annotated[str, typer.Option(help="Any but a loopback address needs an API key to exist.")]
 Port = Annotated[int, typer.Option(min=0, max=65_535)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-
-def _spec(config: Path, overrides: list[str] | None) -> Spec:
-    return Spec.parse(with_overrides(read_config(config), overrides or ()))
 
 
 @cli.command()
@@ -90,7 +77,7 @@ def train(
     ] = False,
 ) -> None:
     """Train here, with no service. Ctrl-C checkpoints and stops."""
-    spec = _spec(config, overrides)
+    spec = spec_from(config, overrides)
     from app.cli.training import train_here
 
     train_here(spec, output, resume)
@@ -106,7 +93,7 @@ def plan(
     ] = None,
 ) -> None:
     """Measure whether and how a job fits on this machine, or estimate it for another."""
-    spec = _spec(config, overrides)
+    spec = spec_from(config, overrides)
     from app.cli.training import plan_here
 
     plan_here(spec, None if device_memory is None else device_size(device_memory), as_json)
@@ -120,7 +107,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Run a config's evaluations and sample prompts on the base and on a finished run."""
-    spec = _spec(config, overrides)
+    spec = spec_from(config, overrides)
     from app.cli.training import evaluate_here
 
     evaluate_here(spec, output, as_json)
@@ -159,21 +146,6 @@ def data(
     from app.cli.inspecting import inspect_data
 
     inspect_data(path, model, overrides or [], jsonl, as_json)
-
-
-@cli.command()
-def submit(
-    config: Config,
-    overrides: Overrides = None,
-    url: Annotated[str, typer.Option(envvar="LORAWORKS_URL", help="The service.")] = "http://127.0.0.1:8000",
-    key: Annotated[str | None, typer.Option(envvar="LORAWORKS_API_KEY", help="An API key.")] = None,
-    wait: Annotated[bool, typer.Option(help="Show progress until the job ends.")] = True,
-    output: Annotated[Path | None, typer.Option(help="Download the results into this folder.")] = None,
-) -> None:
-    """Send a job and its data files to a service, and print the project's id."""
-    from app.cli.submitting import submit_job
-
-    submit_job(_spec(config, overrides), url, key, wait, output)
 
 
 @cli.command()

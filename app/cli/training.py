@@ -13,6 +13,7 @@ from loraworks.engine.reporting import Progress, Stopped, Verdict
 from loraworks.export.merge_options import MergeDtype
 from loraworks.ranks.place import place_under_torchrun
 from loraworks.spec import Spec
+from loraworks.terminal import progress_bar
 from loraworks.work import import_everything, perform
 
 
@@ -32,7 +33,7 @@ def train_here(spec: Spec, output: Path, resume: bool) -> None:
         received.append(number)
         signal.signal(number, signal.SIG_DFL)  # a second one stops at once
 
-    with display.progress_bar() if first else nullcontext(lambda now: None) as update:
+    with progress_bar() if first else nullcontext(lambda now: None) as update:
 
         def reporter(progress: Progress) -> Verdict | None:
             update(vars(progress))

@@ -92,7 +92,10 @@ def list_workers(context: Admin) -> Any:
     projects, busy = {uuid: project for uuid, project, _ in held}, {worker for *_, worker in held}
 
     def described(device: workers.Device) -> dict[str, Any]:
-        return vars(device) | {"project_id": projects.get(device.uuid), "chat_bytes": chat.get(device.memory_id, 0)}
+        return vars(device) | {
+            "project_id": projects.get(device.uuid),
+            "chat_bytes": chat.get(device.memory_id, 0),
+        }
 
     shown = [
         vars(worker)

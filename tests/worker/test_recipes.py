@@ -6,9 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 import loraworks
-from app.cli.submitting import Api
 from loraworks.config_file import read_config
-from loraworks.spec import Spec
 from tests import tiny
 from tests.service import Service, eventually
 
@@ -54,12 +52,12 @@ def test_a_killed_job_ends_as_an_unbroken_run(service, settings, tmp_path, name)
         loraworks.train(settings | {"base_model": job["base_model"]}, job["initial_adapter"])
     report = loraworks.train(job, tmp_path / "unbroken")
 
-    api = Api(service.url)
-    project = api.start(Spec.parse(job))
+    client = loraworks.Client(service.url)
+    project = client.start(client.create(job)).id
     trainer = service.trainer()
     eventually(lambda: list(service.home.glob("*/*/output/checkpoints/step-*")))
     trainer.kill()
-    served = api.wait(project)
+    served = client.wait(project)
 
     assert service.progress(project)["attempt"] == 2
     assert "Going on from the checkpoint" in service.http.get(f"/projects/{project}/logs").text

@@ -1,0 +1,177 @@
+"""The commands that call a service."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout, suppress
+from datetime import timedelta
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+import loraworks
+from app.cli import display
+from app.cli.options import AsJson, Config, Overrides, spec_from
+from loraworks import outputs
+from loraworks.errors import ConflictError, InputError
+from loraworks.terminal import plain, say
+
+cli = typer.Typer()
+
+Url = Annotated[
+    str | None, typer.Option(envvar="LORAWORKS_URL", help="The service. Default: http://127.0.0.1:8000.")
+]
+Key = Annotated[str | None, typer.Option(envvar="LORAWORKS_API_KEY", help="An API key.")]
+ProjectId = Annotated[str, typer.Argument(help="A project's id.", show_default=False)]
+
+
+@cli.command()
+def submit(
+    config: Config,
+    overrides: Overrides = None,
+    wait: Annotated[bool, typer.Option(help="Show progress until the job ends.")] = True,
+    output: Annotated[Path | None, typer.Option(help="Download the results into this folder.")] = None,
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Send a job and its data files to a service, and print the project's id."""
+    spec, client = spec_from(config, overrides), loraworks.Client(url, key)
+    if output and not wait:
+        raise InputError("--output needs the job to finish. Leave --no-wait out.")
+    if output and (output / outputs.REPORT).exists():
+        raise ConflictError(f"{output} already holds a run. Choose another folder.")
+    project = client.start(client.create(spec))
+    print(project.id, flush=True)
+    if wait:
+        report = client.wait(project)
+        if output:
+            client.download(project, output)
+        with redirect_stdout(sys.stderr):  # stdout has the id alone, for scripts
+            display.show_report(report, output or f"{client.url}/api/v1/projects/{project.id}/artifacts")
+
+
+@cli.command("list")
+def list_projects(
+    status: Annotated[str | None, typer.Option(help="Only those with this status, such as running.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, help="At most this many.")] = 20,
+    as_json: AsJson = False,
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Show a service's projects, the newest first."""
+    found = list(islice(loraworks.Client(url, key).projects(status), limit + 1))
+    if as_json:
+        print(json.dumps([project.model_dump(mode="json") for project in found[:limit]], indent=2))
+    elif found:
+        table = Table(box=None, pad_edge=False)
+        for title in ("Id", "Status", "Done", "Created", "Name or model"):
+            table.add_column(title, no_wrap=title != "Name or model", overflow="fold")
+        for each in found[:limit]:
+            cells = (
+                each.id,
+                each.status,
+                f"{each.progress:.0%}",
+                f"{each.created_at.astimezone():%b %d %H:%M}",
+            )
+            table.add_row(*cells, plain(each.name or each.base_model))
+        display.out.print(table)
+    else:
+        say(f"No project is {status}." if status else "There are no projects. `loraworks submit` makes one.")
+    if len(found) > limit:
+        say("There are more. Raise --limit to see them.")
+
+
+def _show(project: "loraworks.Project", as_json: bool) -> None:
+    now = project.model_dump(mode="json")
+    if as_json:
+        return print(json.dumps(now, indent=2))
+    losses = {"Loss": project.current_loss, "Held-out loss": project.eval_loss}
+    return display.show_facts(
+        {
+            "Id": project.id,
+            "Name": project.name,
+            "Model": project.base_model,
+            "Status": ", ".join(filter(None, (project.status, project.phase))),
+            "Place in the queue": now["queue_position"],
+            "Note": now["queue_note"],
+            "Step": project.total_steps and f"{project.current_step} of {project.total_steps}",
+            **{name: f"{loss:.4f}" for name, loss in losses.items() if loss is not None},
+            "Time left": timedelta(seconds=round(project.eta_seconds)) if project.eta_seconds else None,
+            "Error": project.error_message,
+        }
+    )
+
+
+@cli.command()
+def status(project: ProjectId, as_json: AsJson = False, url: Url = None, key: Key = None) -> None:
+    """Show how far a project is."""
+    _show(loraworks.Client(url, key).get(project), as_json)
+
+
+@cli.command()
+def logs(
+    project: ProjectId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the project ends.")] = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Print a project's log."""
+    for line in loraworks.Client(url, key).logs(project, follow=follow):
+        print(json.dumps({"line": line}) if as_json else plain(line), flush=True)
+
+
+@cli.command()
+def cancel(project: ProjectId, as_json: AsJson = False, url: Url = None, key: Key = None) -> None:
+    """Stop a project. Its checkpoints are kept."""
+    _show(loraworks.Client(url, key).cancel(project), as_json)
+
+
+@cli.command()
+def download(
+    project: ProjectId,
+    only: Annotated[str | None, typer.Argument(help="One file or folder, such as adapter.")] = None,
+    output: Annotated[Path | None, typer.Option(help="The folder. Default: one named as the id.")] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Fetch a project's results, and print where each file is."""
+    paths = list(map(str, loraworks.Client(url, key).download(project, output or project, only)))
+    print(json.dumps(paths, indent=2) if as_json else plain("\n".join(paths)))
+
+
+def _typed() -> Iterator[str]:
+    if sys.stdin.isatty():
+        say("Type a message. Ctrl-D ends the chat.", "dim")
+    with suppress(EOFError):
+        while True:
+            yield from filter(str.strip, [input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "")])
+
+
+@cli.command()
+def chat(
+    model: Annotated[str, typer.Argument(help="A completed project's id, or a name from /v1/models.")],
+    message: Annotated[str | None, typer.Argument(help="Without it, each line of stdin is a turn.")] = None,
+    base: Annotated[bool, typer.Option("--base", help="Ask the project's base model instead.")] = False,
+    system: Annotated[str | None, typer.Option(help="In place of the system prompt from training.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, max=2, help="0 is greedy.")] = 0,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer. Default: 1024.")] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Talk with a tuned model."""
+    client, model = loraworks.Client(url, key), f"{model}:base" if base else model
+    turns: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+    for text in _typed() if message is None else [message]:
+        turns += [{"role": "user", "content": text.encode(errors="replace").decode()}]
+        answer = {"role": "assistant", "content": ""}
+        for piece in client.chat_stream(model, turns, temperature=temperature, max_tokens=max_tokens):
+            answer["content"] += piece
+            print("" if as_json else plain(piece), end="", flush=True)
+        print(json.dumps(answer) if as_json else "", flush=True)
+        turns += [answer]

@@ -1,0 +1,236 @@
+"""The client's calls."""
+
+import codecs
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel, ConfigDict
+
+from loraworks import outputs
+from loraworks.client.connection import Connection, error_in
+from loraworks.errors import (
+    ConflictError,
+    DataError,
+    LoraworksError,
+    NotFoundError,
+    UnavailableError,
+    error_from_code,
+    first_line,
+    writing_to,
+)
+from loraworks.paths import exists, map_paths
+from loraworks.spec import Spec
+from loraworks.terminal import progress_bar
+
+_POLL_SECONDS = 0.5
+_DOWNLOAD_TRIES = 3
+_UNDER_WAY = ("queued", "running", "paused")
+
+
+class Project(BaseModel):
+    """A project as it was when it was fetched. The API's other fields, such as `rank`, are attributes too."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    id: str
+    name: str | None
+    base_model: str
+    status: str
+    phase: str | None
+    progress: float
+    current_step: int
+    total_steps: int | None
+    current_loss: float | None
+    eval_loss: float | None
+    eta_seconds: float | None
+    error_message: str | None
+    created_at: datetime
+
+    def __repr_args__(self) -> list[tuple[str, Any]]:
+        return [(name, getattr(self, name)) for name in ("id", "name", "status", "progress")]
+
+
+def _id(project: Project | str) -> str:
+    return project if isinstance(project, str) else project.id
+
+
+def _at(project: Project | str) -> str:
+    # Neither a blank id nor one of dots may turn into another route.
+    return f"/projects/{quote(_id(project) or ' ', safe='').replace('.', '%2E')}"
+
+
+def _absolute(value: str, param: str) -> str:
+    path = Path(os.path.expanduser(value))  # noqa: PTH111 (Path's raises on an unknown user)
+    return str(path.absolute()) if exists(path) else value
+
+
+class Client:
+    """`url` and `key` default to `LORAWORKS_URL` and `LORAWORKS_API_KEY`.
+
+    A service that is restarting or busy is waited for, for `patience` seconds. What it refuses is
+    raised as a `LoraworksError`, with its `code` and `param`.
+    """
+
+    def __init__(self, url: str | None = None, key: str | None = None, *, patience: float = 120) -> None:
+        url = url or os.environ.get("LORAWORKS_URL") or "http://127.0.0.1:8000"
+        self._connection = Connection(url, key or os.environ.get("LORAWORKS_API_KEY"), patience)
+        self.url = self._connection.url
+
+    def request(self, method: str, path: str, *, json: Any = None, params: Any = None) -> Any:
+        """The JSON answer of any route under `/api/v1`."""
+        return self._connection.json(method, f"/api/v1{path}", json=json, params=params)
+
+    def upload(self, path: str | os.PathLike[str]) -> str:
+        """Store a data file, and return its id."""
+        try:
+            file = Path(path).expanduser().open("rb")
+        except OSError as error:
+            raise DataError(f"Cannot read {path}: {error.strerror}. Name one file.") from None
+        with file:
+            return str(self._connection.json("POST", "/api/v1/datasets", files={"file": file})["id"])
+
+    def create(self, spec: Spec | Mapping[str, Any] | None = None, /, **settings: Any) -> Project:
+        """Data files on this machine are uploaded. Other paths are the service's to find."""
+        given = spec.model_dump(exclude_unset=True) if isinstance(spec, Spec) else dict(spec or {})
+        body = map_paths(Spec.parse(given | settings).model_dump(mode="json", exclude_unset=True), _absolute)
+        for group in (body, *(body.get("datasets") or ()), *body.get("evaluations", ())):
+            for name in [name for name in group if name == "path" or name.endswith("dataset_path")]:
+                if os.path.isfile(group[name] or ""):  # noqa: PTH113 (Path's raises on a long name)
+                    group[f"{name.removesuffix('path')}id"] = self.upload(group.pop(name))
+        return Project(**self.request("POST", "/projects", json=body))
+
+    def get(self, project: Project | str) -> Project:
+        return Project(**self.request("GET", _at(project)))
+
+    def projects(self, status: str | None = None) -> Iterator[Project]:
+        """The newest first. Pages are fetched as they are needed."""
+        params, more = {"status": status} if status else {}, True
+        while more:
+            page = self.request("GET", "/projects", params=params)
+            yield from (Project(**each) for each in page["data"])
+            if more := page["has_more"]:
+                params["after"] = page["data"][-1]["id"]
+
+    def start(self, project: Project | str) -> Project:
+        """Queue it. One that is paused, failed or cancelled goes on from its checkpoint."""
+        return Project(**self.request("POST", f"{_at(project)}/start"))
+
+    def pause(self, project: Project | str) -> Project:
+        return Project(**self.request("POST", f"{_at(project)}/pause"))
+
+    def cancel(self, project: Project | str) -> Project:
+        """The status becomes `cancelled` once the trainer has gone, within five seconds."""
+        return Project(**self.request("POST", f"{_at(project)}/cancel"))
+
+    def wait(
+        self, project: Project | str, *, timeout: float | None = None, progress: bool = True
+    ) -> dict[str, Any]:
+        """Until it has completed, with a progress bar on stderr. Returns the run's report.
+
+        Raises the job's own error if it fails, and `TimeoutError` after `timeout` seconds.
+        """
+        started, name = time.monotonic(), _id(project)
+        with progress_bar() if progress else nullcontext(lambda now: None) as show:
+            while (now := self.request("GET", f"{_at(project)}/progress"))["status"] in _UNDER_WAY:
+                show(now)
+                if timeout is not None and time.monotonic() - started >= timeout:
+                    raise TimeoutError(f"The project {name} is still {now['status']} after {timeout:g} s.")
+                time.sleep(_POLL_SECONDS)
+            show(now)
+        if now["status"] == "created":
+            raise ConflictError(f"The project {name} has not been started. Call start first.")
+        if now["status"] == "failed":
+            raise error_from_code(now["error_code"], now["error_message"])
+        if now["status"] == "cancelled":
+            raise LoraworksError(f"The project {name} was cancelled.")
+        return dict(self.request("GET", f"{_at(project)}/artifacts/{outputs.REPORT}"))
+
+    def logs(self, project: Project | str, *, follow: bool = False) -> Iterator[str]:
+        """The log's lines. With `follow`, they go on until the project has ended."""
+        offset, rest, decoder = 0, "", codecs.getincrementaldecoder("utf-8")("replace")
+        while True:
+            # Asked first, so that the log that is read next is whole if the project has ended.
+            going = follow and self.request("GET", f"{_at(project)}/progress")["status"] in _UNDER_WAY
+            found = self._connection.send("GET", f"/api/v1{_at(project)}/logs", params={"offset": offset})
+            offset += len(found.content)
+            *lines, rest = (rest + decoder.decode(found.content)).split("\n")
+            yield from lines
+            if going:
+                time.sleep(_POLL_SECONDS)
+            elif not found.content:
+                break
+        yield from filter(None, [rest])
+
+    def download(
+        self, project: Project | str, folder: str | os.PathLike[str], only: str | None = None
+    ) -> list[Path]:
+        """Its artifacts, or `only` one file or folder of them. Files of the same name are replaced."""
+        folder, under = Path(folder).expanduser(), f"{only.strip('/')}/" if only else ""
+        names = [each["path"] for each in self.request("GET", f"{_at(project)}/artifacts")["data"]]
+        wanted = [name for name in names if f"{name}/".startswith(under)]
+        if not wanted:
+            tops = ", ".join(sorted({name.partition("/")[0] for name in names})) or "none yet"
+            raise NotFoundError(f"The project has no artifact {only or 'to download'}. It has {tops}.")
+        for name in wanted:
+            if name.startswith("/") or ".." in name.split("/"):
+                raise LoraworksError(f"{self.url} names a file outside the folder. Check the address.")
+            with writing_to(folder):
+                self._fetch(f"/api/v1{_at(project)}/artifacts/{quote(name)}", folder / name)
+        return [folder / name for name in wanted]
+
+    def _fetch(self, path: str, target: Path) -> None:
+        """In pieces, since a whole model's shard may not fit in memory."""
+        target.parent.mkdir(parents=True, exist_ok=True)
+        for _ in range(_DOWNLOAD_TRIES):
+            try:
+                with (
+                    closing(self._connection.send("GET", path, stream=True)) as response,
+                    outputs.published(target) as partial,
+                    partial.open("wb") as file,
+                ):
+                    return file.writelines(response.iter_bytes())
+            except httpx.TransportError as error:
+                cause = first_line(error)
+        raise UnavailableError(f"The download of {target.name} broke off ({cause}). Fetch it again.")
+
+    def chat(self, model: Project | str, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """A completed project's answer. `options` are those of `/v1/chat/completions`."""
+        return "".join(self.chat_stream(model, messages, **options))
+
+    def chat_stream(
+        self, model: Project | str, messages: str | Sequence[Mapping[str, Any]], **options: Any
+    ) -> Iterator[str]:
+        """The same, in pieces as it is written. Closing the iterator stops the model."""
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        body = options | {"model": _id(model), "messages": turns, "stream": True}
+        response = self._connection.send(
+            "POST", "/v1/chat/completions", stream=True, patient=False, json=body
+        )
+        try:
+            with closing(response):
+                for data in (line[6:] for line in response.iter_lines() if line.startswith("data: ")):
+                    if data == "[DONE]":
+                        return
+                    if "error" in (chunk := json.loads(data)):
+                        raise error_in(chunk)
+                    yield from filter(None, (choice["delta"].get("content") for choice in chunk["choices"]))
+        except (httpx.TransportError, json.JSONDecodeError):
+            pass
+        raise UnavailableError("The answer broke off. Ask again.")
+
+    def close(self) -> None:
+        self._connection.http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
