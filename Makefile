@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test chaos recipes lint docs gpu
+.PHONY: install demo test chaos recipes serving lint docs gpu
 
 install: .venv/installed
 
@@ -10,13 +10,16 @@ demo: .venv/installed
 	$(BIN)/loraworks demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not chaos and not recipes"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not chaos and not recipes and not serving"
 
 chaos: .venv/installed-dev
 	$(BIN)/pytest -m chaos tests/worker/test_chaos.py
 
 recipes: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 -m recipes tests/worker/test_recipes.py
+
+serving: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m serving tests/app
 
 # For a bare GPU image, with no network: it uses the Python that is there, and installs nothing.
 gpu:

@@ -116,8 +116,11 @@ def test_the_public_surface_is_deliberate():
         "Project",
         "Spec",
         "SpecError",
+        "load",
+        "merge",
         "plan",
         "train",
+        "train_module",
     ]
 
 

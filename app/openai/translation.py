@@ -72,7 +72,7 @@ def _start(context: Context, name: str) -> dict[str, Any]:
 
 def method_of(context: Context, request: JobRequest, spec: Spec) -> str | None:
     """The rows decide how a project trains, so a method that they do not suit is refused."""
-    asked, found = request.method and request.method.type, None
+    asked, found = request.method.type if request.method else None, None
     # Any fault in the data is for the project's own check to report.
     with suppress(InputError, StopIteration), tempfile.TemporaryDirectory() as scratch:
         with context.database.read() as session:

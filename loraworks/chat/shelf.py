@@ -54,8 +54,9 @@ class Shelf:
         if source not in self._speakers and len(self._speakers) == _KEPT:
             del self._speakers[next(iter(self._speakers))]
             gc.collect()
-        self._speakers[source] = self._speakers.pop(source, None) or self._load(source)
-        return self._speakers[source]
+        found = self._speakers.pop(source) if source in self._speakers else self._load(source)
+        self._speakers[source] = found
+        return found
 
     def _load(self, source: Source) -> Speaker:
         run = Description.read(Path(source.export)).model_copy(update={"base_model": source.base_model})

@@ -61,6 +61,8 @@ def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, set
         for key in (None, "lw-guess", service.key[:-1]):
             refusal(response := service.client(key).request(method, url, **body), 401)
             assert response.headers["www-authenticate"] == "Bearer"
+        if path.startswith("/v1/"):  # test_openai.py tries another user's key on these, with real data
+            continue
         response = other.request(method, url, **body)
         if (method, path) in (("get", "/api/v1/projects"), ("get", "/api/v1/datasets")):
             assert (

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import select, update
 
-from app.store import jobs, workers
+from app.store import jobs, residents, workers
 from app.store.tables import Hold, Job
 from loraworks.errors import DoesNotFitError
 from tests.app.store import Store, offer
@@ -107,3 +107,25 @@ def test_the_query_and_the_choice_of_devices_agree(store):
             session.execute(update(Job).values(needed_bytes=chance.choice([0, 8, 9, 80]) * GIB, **needs))
             found = worker.next_job(session, worker.devices, locked=True)
             assert bool(found) == bool(worker.choose(session.scalar(select(Job)), worker.devices))
+
+
+def test_a_chat_model_keeps_off_a_jobs_gpu_and_gives_way_to_a_job_that_needs_its_own(store):
+    worker = offer(24, 24)
+    store.do(workers.register, worker.worker_id, worker.devices, 60)
+    first, second, cpu = worker.devices
+    assert store.do(residents.move_in, "chat", worker.devices, 10 * GIB, 60) == first
+    store.queue("a")
+    assert store.do(jobs.claim, worker, 60)[1] == [second]
+    assert store.do(residents.move_in, "other", [second, cpu], GIB, 60) == cpu
+
+    store.queue("b")
+    job, (shared,) = store.do(jobs.claim, worker, 60)
+    assert (shared.uuid, shared.memory_bytes) == (first.uuid, 14 * GIB)
+    attempt = jobs.Attempt(job.id, job.attempt)
+    store.do(jobs.outgrow, attempt, DoesNotFitError("It needs 20."), 20 * GIB, shared.memory_bytes)
+    assert taken(store, worker) is None
+    assert not store.do(residents.stay, "chat", first, 10 * GIB, 60)
+    assert store.do(residents.stay, "other", cpu, GIB, 60)
+    store.do(residents.move_out, "chat")
+    assert store.do(residents.move_in, "again", [first], GIB, 60) is None
+    assert (taken(store, worker), store.job("b").crashes) == ("b", 0)
