@@ -220,6 +220,7 @@ def outgrow(session: Session, attempt: Attempt, error: LoraworksError, needed: i
     """It did not fit on a device of `had` bytes. It goes back for a larger one, if the pool has any."""
     if not (job := session.scalar(select(Job).where(attempt.holds))):
         return
+    had = min([had, *residents.room_of(session, job)])  # a chat model may have come since the claim
     largest = workers.Capacity.of(session).largest(job.device, job.num_devices) or 0
     if largest > had:  # `needed` may be an estimate, so the largest device gets its chance in any case
         _leave(session, attempt.holds, "queued", needed_bytes=min(max(needed, had + 1), largest))

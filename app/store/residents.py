@@ -6,7 +6,7 @@ from sqlalchemy import delete, func, select, update
 from sqlalchemy.orm import Session
 
 from app.store.database import lock, now
-from app.store.tables import Hold, Resident
+from app.store.tables import Hold, Job, Resident, Worker
 from app.store.workers import Device
 
 _LIVE = Resident.expires_at >= now()
@@ -16,6 +16,14 @@ def taken(session: Session) -> dict[str, int]:
     """Bytes, by a device's `memory_id`."""
     sums = select(Resident.memory_id, func.sum(Resident.memory_bytes)).where(_LIVE)
     return {name: int(size) for name, size in session.execute(sums.group_by(Resident.memory_id))}
+
+
+def room_of(session: Session, job: Job) -> list[int]:
+    """What is left to a running job now, of each device that it shares with a model."""
+    held = set(session.scalars(select(Hold.device_uuid).where(Hold.job_id == job.id)))
+    listed, chat = session.scalar(select(Worker.devices).where(Worker.id == job.worker_id)), taken(session)
+    devices = [Device(**each) for each in listed or () if each["uuid"] in held]
+    return [max(0, d.memory_bytes - chat[d.memory_id]) for d in devices if d.memory_id in chat]
 
 
 def move_in(

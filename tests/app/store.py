@@ -15,7 +15,7 @@ def offer(*gibs, mig=False, cards="GPU"):
     """A worker with GPUs of these sizes, and a CPU."""
     name = secrets.token_hex(4)
     gpus = [Device(f"{cards}-{n}", "cuda", "A card", size * 2**30, 0, mig=mig) for n, size in enumerate(gibs)]
-    return Offer(name, [*gpus, Device(f"CPU-{name}", "cpu", "x86_64", 2**33, 0)])
+    return Offer(name, [*gpus, Device(f"CPU-{name}", "cpu", "x86_64", 2**33, 0, machine=name)])
 
 
 def complete(service, project, folder=None):

@@ -129,3 +129,14 @@ def test_a_chat_model_keeps_off_a_jobs_gpu_and_gives_way_to_a_job_that_needs_its
     store.do(residents.move_out, "chat")
     assert store.do(residents.move_in, "again", [first], GIB, 60) is None
     assert (taken(store, worker), store.job("b").crashes) == ("b", 0)
+
+
+def test_a_job_does_not_fail_for_a_chat_model_that_came_after_it(store):
+    worker = offer()
+    store.do(workers.register, worker.worker_id, worker.devices, 60)
+    store.queue("a")
+    attempt = store.claim(worker)
+    assert store.do(residents.move_in, "chat", worker.devices, 4 * GIB, 60)
+    store.do(jobs.outgrow, attempt, DoesNotFitError("It needs 6."), 6 * GIB, 8 * GIB)
+    assert (store.job().state, taken(store, worker)) == ("queued", None)
+    assert not store.do(residents.stay, "chat", worker.devices[0], 4 * GIB, 60)
