@@ -19,7 +19,7 @@ recipes: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 -m recipes tests/worker/test_recipes.py
 
 serving: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m serving tests/app
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m serving tests/app tests/chat
 
 # For a bare GPU image, with no network: it uses the Python that is there, and installs nothing.
 gpu:

@@ -14,7 +14,7 @@ import pytest
 import loraworks
 from loraworks.errors import ConflictError, NotFoundError
 from tests import tiny
-from tests.chat.stock import greedy, user
+from tests.chat.stock import greedy, talkative, user
 from tests.service import Service
 
 pytestmark = pytest.mark.serving
@@ -24,6 +24,11 @@ pytestmark = pytest.mark.serving
 def service(tmp_path_factory):
     with Service(tmp_path_factory.mktemp("client"), tmp_path_factory.getbasetemp()) as service:
         yield service
+
+
+@pytest.fixture(scope="module")
+def settings(settings, tmp_path_factory):
+    return settings | {"base_model": talkative(tmp_path_factory.mktemp("base"))}
 
 
 @pytest.fixture

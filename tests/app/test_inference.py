@@ -14,13 +14,12 @@ import pytest
 import loraworks
 from loraworks.errors import BusyError, CrashError, UnauthorizedError, UnavailableError
 from tests import tiny
-from tests.chat.stock import greedy, user
+from tests.chat.stock import greedy, talkative, user
 from tests.service import LORAWORKS, Service, environment, eventually, gone
 
 pytestmark = pytest.mark.serving
 
-# An answer that repeats itself for as long as it may, which is far longer than a test would wait.
-ENDLESS = {"temperature": 0, "frequency_penalty": -2, "max_tokens": 10**6}
+ENDLESS = {"temperature": 0, "max_tokens": 10**6}  # far longer than a test would wait
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +28,7 @@ def pool(tmp_path_factory, settings, postgres, s3):
     roots, home = tmp_path_factory.getbasetemp(), tmp_path_factory.mktemp("inference")
     shared = {"database_url": postgres.new_database(), "storage_url": s3.url, "lease_seconds": 12}
     shared |= s3.environment
-    variables = environment(home=home, data_roots=roots, inference_idle_seconds=6, **shared)
+    variables = environment(home=home, data_roots=roots, inference_idle_seconds=8, **shared)
     with (
         (home / "log").open("w") as log,
         subprocess.Popen([LORAWORKS, "inference", "--port", "0"], env=variables, stderr=log) as process,
@@ -41,7 +40,7 @@ def pool(tmp_path_factory, settings, postgres, s3):
             with Service(tmp_path_factory.mktemp("api"), roots, **shared | own) as service:
                 key = service.http.post("/keys", json={"name": "operator", "admin": True}).json()["key"]
                 service.http, client = service.client(key), loraworks.Client(service.url, key)
-                base = tiny.save_model(home.parent / "long", max_position_embeddings=10**6)
+                base = talkative(home.parent / "long", max_position_embeddings=10**6)
                 project = client.start(client.create(settings, base_model=base, max_seq_length=10**6))
                 client.wait(project)
                 client.download(project, home / "run")
@@ -116,7 +115,8 @@ def test_a_job_that_needs_the_memory_gets_it_and_an_encoder_cannot_chat(pool, se
 
     def is_refused():
         with suppress(BusyError):
-            return not answer(pool)
+            answer(pool)
+            return False
         return True
 
     eventually(is_refused)

@@ -9,8 +9,11 @@ import pytest
 
 from tests import tiny
 from tests.app.store import complete
-from tests.chat.stock import greedy, user
+from tests.chat.stock import greedy, talkative, user
 from tests.service import Service, eventually, refusal
+
+# The client marks all its fine-tuning calls so.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 PINNED = {"device": "cpu", "mixed_precision": "no", "micro_batch_tokens": 128, "save_steps": 4}
 ASKED = user("when does the ferry leave")
@@ -21,6 +24,11 @@ def service(tmp_path_factory):
     with Service(tmp_path_factory.mktemp("openai"), tmp_path_factory.getbasetemp()) as service:
         service.http = service.client(key_for(service, "operator", admin=True))
         yield service
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return talkative(tmp_path_factory.mktemp("base"))
 
 
 def key_for(service, name, **rights):

@@ -10,8 +10,7 @@ from app.inference.schemas import ChatRequest
 from loraworks.chat.questions import Question, Source
 from loraworks.chat.shelf import Shelf
 from loraworks.chat.writing import Text, write
-from tests import tiny
-from tests.chat.stock import greedy, user
+from tests.chat.stock import greedy, talkative, user
 
 ASKED = user("the ferry leaves at nine")
 BRIEF = {"max_steps": 3, "eval_fraction": 0, "fast_path": False, "learning_rate": 0.05}
@@ -38,6 +37,11 @@ def ask(shelf, source, messages=ASKED, abandoned=lambda: False, **options):
     return "".join(pieces), result
 
 
+@pytest.fixture(scope="module")
+def settings(settings, tmp_path_factory):
+    return settings | {"base_model": talkative(tmp_path_factory.mktemp("base"))}
+
+
 @pytest.fixture
 def shelf():
     return Shelf(torch.device("cpu"))
@@ -49,7 +53,7 @@ def plain(settings, tmp_path_factory):
 
 
 def test_adapters_share_one_base_and_leave_no_trace_on_it(shelf, settings, tmp_path):
-    settings = settings | {"base_model": (base := tiny.save_model(tmp_path / "base", "qwen2"))}
+    settings = settings | {"base_model": (base := talkative(tmp_path / "base", "qwen2"))}
     kinds = [
         {"train_biases": "all", "modules_to_save": ["lm_head"]},
         {"new_tokens": ["leaves at"], "use_dora": True},
@@ -100,10 +104,11 @@ def test_a_whole_model_answers(shelf, settings, tmp_path):
     assert ask(shelf, source)[0] == greedy(source.export, source.export, ASKED, tuned=False)
 
 
+@pytest.mark.serving
 @pytest.mark.parametrize("quantization", ["4bit", "8bit"])
 def test_a_quantised_base_answers_as_it_did_in_training(shelf, settings, tmp_path, quantization):
     spec = settings | BRIEF | {"quantization": quantization, "sample_prompts": [ASKED[0]["content"]]}
-    spec["base_model"] = tiny.save_model(tmp_path / "base", hidden_size=64, intermediate_size=64)
+    spec["base_model"] = talkative(tmp_path / "base", hidden_size=64, intermediate_size=64)
     (sample,) = loraworks.train(spec, tmp_path / "run")["samples"]
     source = Source(spec["base_model"], str(tmp_path / "run/adapter"), "tuned")
     assert ask(shelf, source, max_tokens=64)[0].strip() == sample["after"]
@@ -111,7 +116,7 @@ def test_a_quantised_base_answers_as_it_did_in_training(shelf, settings, tmp_pat
 
 
 def test_an_encoder_decoder_answers(shelf, settings, tmp_path):
-    source = trained(settings, tmp_path / "run", base_model=tiny.save_model(tmp_path / "base", "t5"))
+    source = trained(settings, tmp_path / "run", base_model=talkative(tmp_path / "base", "t5"))
     tokenizer = AutoTokenizer.from_pretrained(source.export)
     model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(source.base_model), source.export)
     ids = model.generate(**tokenizer(ASKED[0]["content"], return_tensors="pt"), max_new_tokens=12)
