@@ -108,14 +108,19 @@ def test_a_relative_path_is_found_in_any_root(tmp_path):
 
 def test_the_public_surface_is_deliberate():
     assert loraworks.__all__ == [
+        "Client",
         "DataError",
         "DoesNotFitError",
         "LoraworksError",
         "ModelError",
+        "Project",
         "Spec",
         "SpecError",
+        "load",
+        "merge",
         "plan",
         "train",
+        "train_module",
     ]
 
 
