@@ -4,7 +4,7 @@ import { api } from "../api.js";
 import { fill, h, redrawer } from "../dom.js";
 import * as format from "../format.js";
 import { every } from "../live.js";
-import { heading, meter } from "../parts/blocks.js";
+import { heading, meter, prose } from "../parts/blocks.js";
 import { button, link } from "../parts/buttons.js";
 import { icon } from "../parts/icons.js";
 import { empty, linkNotice } from "../parts/states.js";
@@ -174,7 +174,7 @@ function row(first, checked, pick) {
     name.textContent = format.projectName(project);
     const note = project.error_message ?? project.queue_note;
     const words = note
-      ? h("p.muted.clipped", { title: note }, project.queue_note && `${outlook(project)}. `, note)
+      ? h("p.muted.clipped", { title: note }, project.queue_note && `${outlook(project)}. `, prose(note))
       : h(".row.apart.muted", h("span", stepsDone(project)), h("span", outlook(project)));
     const progress = [meter(project.progress, "Progress", project.status), words];
     const losses = [project.current_loss, project.eval_loss].map(format.loss);

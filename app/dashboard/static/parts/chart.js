@@ -111,7 +111,7 @@ function axes({ shown, log, bytes, limit, fromZero }, lines, width, height) {
   const labels = levels.map((level) => {
     if (bytes) return shown(level);
     if (tiny && level) return level.toExponential();
-    return level >= 1e4 ? format.short(level) : format.number(level);
+    return (log ? level : levels.at(-1)) >= 1e4 ? format.short(level) : format.number(level);
   });
   const left = 12 + 6.6 * Math.max(...labels.map((text) => text.length));
 

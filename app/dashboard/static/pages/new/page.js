@@ -62,7 +62,7 @@ export default async function newProject({ parts: [id, mode = "new"], signal }) 
       original ? `${format.capital(mode)} ${format.projectName(original)}` : "New project",
       MODES[mode].about,
     ),
-    h(".columns", h(".stack", choices), h(".stack", checks)),
+    h(".columns", h(".stack", choices), h(".stack.checks", checks)),
     startBar(draft, request),
   ];
 }
@@ -107,7 +107,7 @@ function startBar(draft, request) {
     for (const each of buttons) each.ariaDisabled = Boolean(draft.lack);
     summary.textContent = draft.lack
       ? `${draft.lack} to start.`
-      : `Ready to train ${format.modelName(draft.spec.base_model)}.`;
+      : [draft.spec.name, format.modelName(draft.spec.base_model)].filter(Boolean).join(" · ");
     fill(refused);
   });
   return h(".card.start-bar", refused, h(".row.apart", summary, h(".row", buttons)));

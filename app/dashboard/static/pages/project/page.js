@@ -50,7 +50,8 @@ function top(run) {
   });
   const about = h(
     "p.muted",
-    `${format.modelName(run.project.base_model)} · created ${format.moment(run.project.created_at)}`,
+    `${format.modelName(run.project.base_model)} · `,
+    h("span.unbroken", format.moment(run.project.created_at)),
   );
   return [
     h(
