@@ -100,6 +100,13 @@ def test_from_dropping_a_csv_to_a_live_curve_a_download_and_a_chat(page, service
         ["Completed", "Paused"]
     )
 
+    page.get_by_role("tab", name="Files").click()
+    press(page, "Merge")
+    with page.expect_download(timeout=PATIENCE) as download:
+        page.get_by_role("button", name="merged.zip").click(timeout=PATIENCE)
+    with zipfile.ZipFile(download.value.path()) as archive:
+        assert "merged/config.json" in archive.namelist()
+
     page.get_by_role("tab", name="Chat").click()
     page.get_by_label("Longest answer").fill("12")
     page.get_by_label("Message").fill("tea?")

@@ -7,6 +7,8 @@ import { notice } from "./states.js";
 
 const LISTED_PICTURES = 100;
 
+const heldOut = (count) => (count ? `${format.count(count)} more held out` : "none held out");
+
 export function dataReportView(report) {
   const skipped = report.datasets.flatMap((dataset) => dataset.invalid.map((fault) => `Skipped ${fault}`));
   const notes = [...report.notes, ...skipped].map((note) => notice("warn", note));
@@ -31,11 +33,7 @@ function text(report) {
   const ends = [lengths.min, lengths.max].map((length) => format.counted(length, "token"));
   return [
     figures([
-      [
-        "Examples",
-        format.count(report.train_sequences),
-        `${format.count(report.held_out_sequences)} more held out`,
-      ],
+      ["Examples", format.count(report.train_sequences), heldOut(report.held_out_sequences)],
       [
         "Trained tokens",
         format.short(trained),
@@ -103,12 +101,8 @@ function pictures(report) {
   const title = `Captions and crops${report.pictures.length > rows.length ? ` of the first ${rows.length}` : ""}`;
   return [
     figures([
-      [
-        "Pictures",
-        format.count(report.train_pictures),
-        `${format.count(report.held_out_pictures)} more held out`,
-      ],
-      ["Examples", format.count(report.examples_per_epoch), "an epoch, with repeats"],
+      ["Pictures", format.count(report.train_pictures), heldOut(report.held_out_pictures)],
+      ["Examples", format.count(report.examples_per_epoch), "in an epoch"],
       ["Resolution", report.resolution, format.counted(buckets.length, "shape")],
       ["Class pictures", format.count(report.class_pictures), "to keep the prior"],
     ]),

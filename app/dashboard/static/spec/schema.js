@@ -6,7 +6,7 @@ import { api } from "../api.js";
 const GROUP_FROM = {
   dataset_path: "Data",
   base_model_config: "Images",
-  name: "Project",
+  name: "Queue",
   method: "Adapter",
   router_loss_weight: "Schedule",
   device: "Device and memory",
