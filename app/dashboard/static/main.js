@@ -33,7 +33,7 @@ async function show(name) {
     if (signal.aborted) return;
     content = await page({ parts: pattern?.exec(path).slice(1), query: new URLSearchParams(query), signal });
   } catch (error) {
-    content = error.status === 404 ? missing() : failure(error, () => show());
+    content = error.status === 404 ? missing() : failure(error);
   }
   if (signal.aborted) return;
   fill(main, content);

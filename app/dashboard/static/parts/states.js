@@ -19,12 +19,11 @@ export const waiting = (text) => h(".waiting", { role: "status" }, h("span.spinn
 export const skeleton = () =>
   h(".skeleton", { role: "status", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
 
-export const failure = (error, retry) =>
-  h(
-    ".card",
-    { role: "alert" },
-    empty("alert", "This could not be loaded", error.message, button("Try again", retry)),
-  );
+/** A browser does not fetch a module again once that has failed, so trying again loads the page anew. */
+export function failure(error) {
+  const retry = button("Try again", () => location.reload());
+  return h(".card", { role: "alert" }, empty("alert", "This could not be loaded", error.message, retry));
+}
 
 /** The tone is good, bad, warn or info. */
 export function notice(tone, text, ...actions) {

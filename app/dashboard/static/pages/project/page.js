@@ -1,35 +1,37 @@
 // One project: its heading, its progress and its tabs.
 
 import { api, projectPath } from "../../api.js";
-import { h, redrawer } from "../../dom.js";
+import { fill, h, redrawer } from "../../dom.js";
 import * as format from "../../format.js";
-import { card, meter } from "../../parts/blocks.js";
+import { meter } from "../../parts/blocks.js";
 import { link } from "../../parts/buttons.js";
-import { dataReportView } from "../../parts/data_report.js";
-import { empty, linkNotice, notice, waiting } from "../../parts/states.js";
+import { failure, linkNotice, notice, skeleton } from "../../parts/states.js";
 import { outlook, statusBadge, stepsDone } from "../../parts/status.js";
 import { tabs } from "../../parts/tabs.js";
 import { actions } from "./actions.js";
-import { chat } from "./chat.js";
-import { details } from "./details.js";
-import { files } from "./files.js";
-import { log } from "./log.js";
 import { overview } from "./overview.js";
-import { results } from "./results.js";
 import { Run } from "./run.js";
 
-const PANELS = { overview, results, chat, data, log, details, files };
+const TABS = ["overview", "results", "chat", "data", "log", "details", "files"];
 
 export default async function project({ parts: [id, tab], signal }) {
   const [trouble, onLink] = linkNotice();
   const run = new Run(await api(projectPath(id), { signal }), signal, onLink);
-  const panels = Object.entries(PANELS).map(([name, panel]) => [
-    name,
-    [format.capital(name), () => panel(run)],
-  ]);
+  const panels = TABS.map((name) => [name, [format.capital(name), () => panel(name, run)]]);
   const remember = (name) =>
     history.replaceState(null, "", `#/projects/${id}${name === "overview" ? "" : `/${name}`}`);
   return [top(run), trouble, alerts(run), tabs(Object.fromEntries(panels), tab, remember)];
+}
+
+/** Each is the function of that name in the module of that name, which is fetched when it is first wanted. */
+function panel(name, run) {
+  if (name === "overview") return overview(run);
+  const element = h("div", skeleton());
+  import(`./${name}.js`).then(
+    (module) => fill(element, module[name](run)),
+    (error) => fill(element, failure(error)),
+  );
+  return element;
 }
 
 function top(run) {
@@ -70,16 +72,5 @@ function alerts(run) {
     note && notice("warn", note),
   ]);
   run.watch(["project"], () => draw(run.project.error_message, run.project.queue_note));
-  return element;
-}
-
-function data(run) {
-  const element = h("div");
-  const draw = redrawer(element, (loaded, report) => {
-    if (report) return card("Data report", null, dataReportView(report));
-    const text = "It appears once a worker has read the data.";
-    return h(".card", loaded ? empty("search", "No data report yet", text) : waiting("Loading."));
-  });
-  run.watch(["files"], () => draw(Boolean(run.files), run.documents.data));
   return element;
 }
