@@ -18,8 +18,7 @@ _CSV_ROWS = 10_000
 
 def table_of(blocks: Iterable[bytes]) -> Any:
     """The numeric columns of blocks of whole lines. A step that lacks one has a null."""
-    options = pyarrow.json.ReadOptions(use_threads=False)
-    tables = [pyarrow.json.read_json(pa.BufferReader(block), options) for block in blocks]
+    tables = [pyarrow.json.read_json(pa.BufferReader(block)) for block in blocks]
     if not tables:
         return pa.table({"step": pa.array([], pa.int64())})
     table = pa.concat_tables(tables, promote_options="permissive")

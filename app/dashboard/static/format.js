@@ -4,21 +4,23 @@ export const NONE = "–";
 
 const known = (format) => (value) => (value == null ? NONE : format(value));
 
-export const count = known((value) => Math.round(value).toLocaleString("en"));
+// Making a formatter takes far longer than using one.
+const [whole, compact, precise] = [
+  { maximumFractionDigits: 0 },
+  { notation: "compact", maximumSignificantDigits: 3 },
+  { maximumSignificantDigits: 4 },
+].map((options) => new Intl.NumberFormat("en", options).format);
+
+export const count = known(whole);
 
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
-export const short = known((value) =>
-  value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 }),
-);
+export const short = known(compact);
 
 export const number = known((value) => {
   const size = Math.abs(value);
   if (size && (size < 0.001 || size >= 1e9)) return Number(value.toPrecision(3)).toExponential();
-  return value.toLocaleString("en", {
-    maximumSignificantDigits: size < 1e4 ? 4 : 9,
-    maximumFractionDigits: 0,
-  });
+  return size < 1e4 ? precise(value) : whole(value);
 });
 
 export const loss = known((value) =>

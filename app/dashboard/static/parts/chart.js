@@ -21,17 +21,15 @@ export function chart(label, tall = false) {
   const attributes = { tabindex: 0, role: "group", "aria-label": `${label}. Arrow keys read its values.` };
   const plot = h(tall ? ".plot.tall" : ".plot", attributes, picture, tip);
   const legend = h(".legend");
-  let [wanted, drawn, at] = [{ lines: [] }, null, null];
+  let [wanted, size, drawn, at] = [{ lines: [] }, {}, null, null];
 
   function draw() {
-    const { clientWidth: width, clientHeight: height } = plot;
+    const { width, height } = size;
+    if (!width) return; // it is drawn when it comes into view
     const lines = wanted.lines
       .map((line) => (wanted.log ? positive(line) : line))
       .filter((line) => line.steps?.length);
-    const keys = lines.map((line) => h("div", swatch(line.color), h("span.clipped", line.label)));
-    if (wanted.limit) keys.push(h("div", h("i.swatch.limit"), "Limit"));
-    fill(legend, keys.length > 1 && keys);
-    drawn = width && lines.length ? { ...axes(wanted, lines, width, height), lines, width, height } : null;
+    drawn = lines.length ? { ...axes(wanted, lines, width, height), lines, width, height } : null;
     const nothing = svg("text.nothing", { x: "50%", y: "50%" }, "No values yet");
     fill(picture, drawn ? [drawn.grid, lines.map((line) => stroke(line, drawn)), cursor] : nothing);
     point(at);
@@ -86,12 +84,20 @@ export function chart(label, tall = false) {
     event.preventDefault();
     point(steps[Math.max(0, Math.min(to, steps.length - 1))]);
   };
-  new ResizeObserver(() => requestAnimationFrame(draw)).observe(plot);
+  new ResizeObserver(([{ contentRect }]) => {
+    size = contentRect;
+    draw();
+  }).observe(plot);
 
   return [
     h(".chart", plot, legend),
     (options) => {
       wanted = options;
+      const keys = wanted.lines
+        .filter((line) => line.steps?.length)
+        .map((line) => h("div", swatch(line.color), h("span.clipped", line.label)));
+      if (wanted.limit) keys.push(h("div", h("i.swatch.limit"), "Limit"));
+      fill(legend, keys.length > 1 && keys);
       draw();
     },
   ];

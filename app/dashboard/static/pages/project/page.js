@@ -1,76 +1,12 @@
-// One project: its heading, its progress and its tabs.
+// One project. Its stream opens first, so that the service reads a long run while the view is being fetched.
 
 import { api, projectPath } from "../../api.js";
-import { fill, h, redrawer } from "../../dom.js";
-import * as format from "../../format.js";
-import { meter } from "../../parts/blocks.js";
-import { link } from "../../parts/buttons.js";
-import { failure, linkNotice, notice, skeleton } from "../../parts/states.js";
-import { outlook, statusBadge, stepsDone } from "../../parts/status.js";
-import { tabs } from "../../parts/tabs.js";
-import { actions } from "./actions.js";
-import { overview } from "./overview.js";
+import { linkNotice } from "../../parts/states.js";
 import { Run } from "./run.js";
-
-const TABS = ["overview", "results", "chat", "data", "log", "details", "files"];
 
 export default async function project({ parts: [id, tab], signal }) {
   const [trouble, onLink] = linkNotice();
-  const run = new Run(await api(projectPath(id), { signal }), signal, onLink);
-  const panels = TABS.map((name) => [name, [format.capital(name), () => panel(name, run)]]);
-  const remember = (name) =>
-    history.replaceState(null, "", `#/projects/${id}${name === "overview" ? "" : `/${name}`}`);
-  return [top(run), trouble, alerts(run), tabs(Object.fromEntries(panels), tab, remember)];
-}
-
-/** Each is the function of that name in the module of that name, which is fetched when it is first wanted. */
-function panel(name, run) {
-  if (name === "overview") return overview(run);
-  const element = h("div", skeleton());
-  import(`./${name}.js`).then(
-    (module) => fill(element, module[name](run)),
-    (error) => fill(element, failure(error)),
-  );
-  return element;
-}
-
-function top(run) {
-  const [status, progress] = [h("span", { role: "status" }), h(".gauge")];
-  const drawStatus = redrawer(status, (status, phase) => statusBadge({ status, phase }));
-  const drawProgress = redrawer(progress, (share, status, ...words) => [
-    meter(share, "Progress", status),
-    h(
-      ".row.apart.muted",
-      words.map((text) => h("span", text)),
-    ),
-  ]);
-  run.watch(["project", "files"], () => {
-    const { project } = run;
-    const epoch = project.current_epoch ? ` · epoch ${project.current_epoch}` : "";
-    drawStatus(project.status, project.phase);
-    drawProgress(project.progress, project.status, stepsDone(project) + epoch, outlook(project));
-  });
-  const about = h(
-    "p.muted",
-    `${format.modelName(run.project.base_model)} · `,
-    h("span.unbroken", format.moment(run.project.created_at)),
-  );
-  return [
-    h(
-      "header.heading",
-      h("div", h(".row", h("h1", format.projectName(run.project)), status), about),
-      actions(run),
-    ),
-    progress,
-  ];
-}
-
-function alerts(run) {
-  const element = h(".slot");
-  const draw = redrawer(element, (error, note) => [
-    error && notice("bad", error, link("Change its settings", `#/projects/${run.id}/edit`, { small: true })),
-    note && notice("warn", note),
-  ]);
-  run.watch(["project"], () => draw(run.project.error_message, run.project.queue_note));
-  return element;
+  const opened = api(projectPath(id), { signal }).then((found) => new Run(found, signal, onLink));
+  const [run, { view }] = await Promise.all([opened, import("./view.js")]);
+  return view(run, tab, trouble);
 }
