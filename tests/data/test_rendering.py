@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from loraworks import DataError, ModelError, Spec, SpecError
+from loraworks.data.examples import sequences_of
 from loraworks.data.prepare import prepare
 from loraworks.data.report import data_report
 from loraworks.models.vocabulary import Vocabulary, load_vocabulary
@@ -11,7 +12,7 @@ from tests import templates, tiny
 
 
 def vocabulary_of(template):
-    return Vocabulary(tiny.tokenizer(template), None, tiny.VOCABULARY, 4096, frozenset())
+    return Vocabulary(tiny.tokenizer(template), tiny.config("llama"), tiny.VOCABULARY, 4096, frozenset())
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def prepared(tmp_path):
 
 
 def trained(data):
-    examples = map(data.example, range(len(data.lengths)))
+    examples = sequences_of(map(data.example, range(len(data.lengths))))
     return [data.vocabulary.tokenizer.decode(e.ids[e.labels != -100]) for e in examples]
 
 
@@ -208,7 +209,7 @@ def test_an_answer_always_ends_in_a_trained_terminator(prepared, llama):
         "yes\n<|im_end|>"
     ]
     tokenizer = AutoTokenizer.from_pretrained(llama, pad_token="<|im_end|>")
-    padding_is_end = Vocabulary(tokenizer, None, tiny.VOCABULARY, 99, frozenset())
+    padding_is_end = Vocabulary(tokenizer, tiny.config("llama"), tiny.VOCABULARY, 99, frozenset())
     rows = [tiny.chat("tea", "yes"), {"input_ids": [9, 8, 4, 4, 4]}]
     assert trained(prepared(padding_is_end, rows)) == ["yes<|im_end|>", "</turn><turn><|im_end|>"]
 

@@ -204,14 +204,17 @@ def test_rows_of_any_structure_give_only_our_errors(tmp_path, command, llama):
         return rng.choice(leaves)
 
     usual = [["messages"], ["prompt", "completion"], ["chosen", "rejected"], ["input_ids"], ["text"]]
-    rows = [PAIR] * 100 + [
+    rows = [
         {key: value() for key in rng.choice(usual) + rng.sample(columns, rng.randint(0, 2))}
         for _ in range(6000)
     ]
-    path = tiny.write_jsonl(tmp_path / "a.jsonl", rows)
-    (report,) = json.loads(
-        command("data", path, "--model", llama, "--json", "--set", "skip_invalid_rows=true").out
-    )["datasets"]
-    assert 200 < report["kept"] < report["rows"] == len(rows)
+    preference = {"prompt": "Q", "chosen": "A", "rejected": "B"}
+    for pairs in (True, False):  # which cannot be trained together
+        own = [row for row in rows if (None not in map(row.get, ("chosen", "rejected"))) == pairs]
+        own = [preference if pairs else PAIR] * 100 + own
+        path = tiny.write_jsonl(tmp_path / f"{pairs}.jsonl", own)
+        done = command("data", path, "--model", llama, "--json", "--set", "skip_invalid_rows=true")
+        (report,) = json.loads(done.out)["datasets"]
+        assert 100 < report["kept"] < report["rows"] == len(own)
     with pytest.raises(LoraworksError, match="bad rows"):
         read(path)
