@@ -16,6 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from loraworks.errors import SpecError
 from loraworks.memory.allocator import drop_pages
@@ -87,6 +89,9 @@ def load_sharded(name: str, config: Any, dtype: torch.dtype, meter: Meter, ranks
             unit = fully_shard(layer, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
             unit.set_custom_all_gather(_AfterRollCall(ranks, meter))
         _reset_before_each_pass(fully_shard(owner, mesh=mesh, ignored_params=whole))
+        if isinstance(owner, PreTrainedModel):
+            # FSDP has renamed its class, by which transformers finds hidden states and routers' logits.
+            _CAN_RECORD_REGISTRY[owner] = owner._can_record_outputs
     for buffer in model.buffers():
         buffer.data = buffer.to(meter.device, copy=True)  # a single view would keep a whole file mapped
     return model
