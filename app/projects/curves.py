@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute
 import pyarrow.csv
 import pyarrow.json
 
@@ -20,20 +21,30 @@ def table_of(blocks: Iterable[bytes]) -> Any:
     """The numeric columns of blocks of whole lines. A step that lacks one has a null."""
     tables = [pyarrow.json.read_json(pa.BufferReader(block)) for block in blocks]
     if not tables:
-        return pa.table({"step": pa.array([], pa.int64())})
+        return pa.table({"step": pa.nulls(0, pa.int64())})
     table = pa.concat_tables(tables, promote_options="permissive")
     kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null
     return table.select([field.name for field in table.schema if any(kind(field.type) for kind in kinds)])
 
 
 def thinned(table: Any, points: int = POINTS) -> dict[str, Any]:
-    columns = {name: table[name].cast(pa.float64(), safe=False).to_numpy() for name in table.column_names}
+    columns = {name: _floats(table[name]) for name in table.column_names}
     steps = columns.pop("step").astype(np.int64)
     if "tokens" in columns:
         with np.errstate(all="ignore"):
             columns["tokens_per_second"] = columns["tokens"] / columns["seconds"]
     series = {name: _series(steps, values, points) for name, values in columns.items()}
     return {"last_step": int(steps[-1]) if len(steps) else 0, "series": series}
+
+
+def _floats(column: Any) -> np.ndarray:
+    """NaN for a null. `to_numpy` would import pandas, which takes longer than reading 100,000 steps."""
+    values = np.full(len(column), np.nan)
+    if column.null_count < len(column):
+        known = pyarrow.compute.indices_nonzero(column.is_valid())
+        found = column.drop_null().cast(pa.float64(), safe=False).combine_chunks()
+        values[np.from_dlpack(known)] = np.from_dlpack(found)
+    return values
 
 
 def _series(steps: np.ndarray, values: np.ndarray, points: int) -> dict[str, list[Any]]:
