@@ -129,7 +129,9 @@ def test_unclear_columns_lead_to_the_setting_and_the_request_works_from_a_shell(
     page.get_by_label("Base model").fill(llama)
     page.get_by_label("Name", exact=True).fill(name := 'it\'s $HOME `id` \\ "no": #\u2028é')
     page.get_by_role("button", name="Go to columns.prompt").click(timeout=PATIENCE)
-    page.keyboard.type("english\tfrench\t")
+    for column in ("english", "french"):
+        page.keyboard.type(column)
+        page.keyboard.press("Tab")
     expect(page.locator(".sample mark").first).to_contain_text("roue", timeout=PATIENCE)
     page.get_by_label("Prompts to try").fill("no\n- 1: [a]\n007")
     choose(page, max_steps=1, epsilon="1e-7")
