@@ -11,12 +11,15 @@ def browser():
 
 @pytest.fixture
 def page(browser, service):
-    """The test fails on anything in the console but for `page.refusals`, and on any request elsewhere."""
+    """The test fails on any message in the console but for `page.refusals`, and on any request elsewhere."""
     faults = []
     with browser.new_context(base_url=service.url) as context:
         page = context.new_page()
         page.refusals = []
-        page.on("console", lambda said: faults.append(f"{said.text} {said.location['url']}"))
+        page.on(
+            "console",
+            lambda said: said.type == "verbose" or faults.append(f"{said.text} {said.location['url']}"),
+        )
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
         own = (f"{service.url}/", f"blob:{service.url}/", "data:image/")

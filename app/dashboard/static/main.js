@@ -39,7 +39,7 @@ async function show(name) {
   fill(main, content);
   document.title = [main.querySelector("h1")?.textContent, "loraworks"].filter(Boolean).join(" · ");
   scrollTo(0, 0);
-  (main.querySelector("[autofocus]") ?? (first ? null : main))?.focus({ preventScroll: true });
+  (main.querySelector("[data-focus]") ?? (first ? null : main))?.focus({ preventScroll: true });
 }
 
 function missing() {

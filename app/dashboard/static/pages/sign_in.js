@@ -17,7 +17,7 @@ export default function signIn() {
     type: "password",
     placeholder: "lw-…",
     required: true,
-    autofocus: true,
+    "data-focus": true,
   });
   const remember = h("input", { type: "checkbox" });
 
