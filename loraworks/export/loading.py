@@ -90,10 +90,14 @@ class Trained:
 
 
 def load(folder: str | os.PathLike[str], *, device: str = "auto") -> Trained:
-    """A run's result, with its base, its tokenizer and its heads. `folder` is the run's output."""
+    """A run's result, with its base, its tokenizer and its heads. `folder` is the run's output.
+
+    A run in fp32 is loaded so. Any other gets the precision that suits the device.
+    """
     description = Description.read(Path(folder))
     settings = description.model_dump(include={"base_model", "system_prompt", "max_seq_length"})
     settings |= {"heads": [head.settings for head in description.heads], "device": device}
+    settings["mixed_precision"] = "no" if description.mixed_precision == "no" else "auto"
     spec = description.applied_to(Spec.parse(settings | {"dataset_path": str(folder)}))
     subject = load_subject(description, spec, trained_vocabulary(description), choose_device(spec, Place()))
     return Trained(subject, description.chat)
