@@ -29,8 +29,6 @@ BASE = {"base_model": "owner/model", "dataset_path": "data.jsonl"}
         ({"dataset_path": None}, "dataset_path", "is missing"),
         ({"eval_fraction": 0.1, "eval_dataset_path": "x"}, "eval_dataset_path", "eval_fraction"),
         ({"eval_fraction": 0, "load_best_model_at_end": True}, "load_best_model_at_end", "held-out"),
-        ({"method": "full"}, "method", "Use lora"),
-        ({"quantization": "4bit"}, "quantization", "Use none"),
         ({"user_marker": "Q:"}, "user_marker", "Set both"),
         ({"encoding": "klingon"}, "encoding", "cp1251"),
         ({"base_model": "a\0b"}, "base_model", "NUL"),

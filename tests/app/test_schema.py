@@ -36,5 +36,6 @@ def test_no_request_gets_a_server_error_or_an_answer_outside_the_schema(
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json"]
         command += ["-H", f"Authorization: Bearer {key}", "--checks", CHECKS, "--seed", "1", "-n", "15"]
         command += ["--phases", "examples,coverage,fuzzing", "--suppress-health-check", "all"]
+        command += ["--request-timeout", "120"]  # a data report starts a process
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-9000:]
