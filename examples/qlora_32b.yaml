@@ -1,4 +1,4 @@
-# Size it with no GPU and no weights: loraworks plan examples/qlora_32b.yaml --device-memory 24GiB
+# Size it with no GPU and no weights: loraworks plan examples/qlora_32b.yaml --device-memory 32GiB
 base_model: Qwen/Qwen2.5-32B-Instruct
 dataset_path: ferry.jsonl
 quantization: 4bit
