@@ -43,7 +43,7 @@ def _floats(column: Any) -> np.ndarray:
     if column.null_count < len(column):
         known = pyarrow.compute.indices_nonzero(column.is_valid())
         found = column.drop_null().cast(pa.float64(), safe=False).combine_chunks()
-        values[np.from_dlpack(known)] = np.from_dlpack(found)
+        values[np.from_dlpack(known).astype(np.intp)] = np.from_dlpack(found)
     return values
 
 
