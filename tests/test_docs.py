@@ -4,10 +4,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from loraworks import Spec
+from loraworks.config_file import read_config
 from tests import tiny
 from tests.data.samples import read
 
 DOCS = Path(__file__).parents[1] / "docs"
+
+
+@pytest.mark.parametrize("path", sorted(Path("examples").glob("*.yaml")), ids=str)
+def test_each_example_is_a_valid_spec(path):
+    assert Spec.parse(read_config(path)).base_model
 
 
 def test_the_settings_page_is_current():

@@ -49,6 +49,10 @@ def attach_adapter(spec: Spec, base: Any, token_rows: list[int]) -> Any:
         )
     for parameter in trained.values():
         parameter.data = parameter.data.float()
+    # A CPU's layer norm takes an fp32 bias or input only with an fp32 weight, even under autocast.
+    for module in model.modules() if config.bias != "none" or config.modules_to_save else ():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.float()
     return model.eval()  # for good: the base's dropout stays off, and the adapter's is our own
 
 

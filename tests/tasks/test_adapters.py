@@ -82,6 +82,25 @@ def test_a_kind_of_adapter_equals_peft_and_is_exported(job, tmp_path, ours, thei
     assert report["export_check"]["passed"]
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [{"train_biases": "all"}, {"modules_to_save": ["wte"]}, {"new_tokens": ["ferry"], "use_dora": True}],
+    ids=",".join,
+)
+def test_weights_in_fp32_train_beside_layer_norms_in_bf16(job, tmp_path, changes):
+    job = (
+        job | changes | {"base_model": tiny.save_model(tmp_path / "base", "gpt2"), "sample_prompts": ["tea"]}
+    )
+    exact, rounded = (
+        loraworks.train(
+            job | {"mixed_precision": kind, "eval_dataset_path": job["dataset_path"]}, tmp_path / kind
+        )
+        for kind in ("no", "bf16")
+    )
+    assert rounded["eval_loss_after"] == pytest.approx(exact["eval_loss_after"], rel=0.02)
+    assert rounded["fast_path"]["used"], rounded["fast_path"]
+
+
 @pytest.mark.parametrize("fast_path", [True, False])
 def test_qlora_equals_peft_on_bitsandbytes(job, fast_path):
     base = base_of(
