@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -157,16 +157,20 @@ def _read_zip(file: File, reading: Reading, unpacking: _Unpacking, depth: int) -
         unpacking.add(declared)
         yield from read_workbook(file, reading)
         return
-    for name, info in members.items():
-        if name.startswith("/") or ".." in name.split("/"):
-            raise DataError(
-                f'{file.name} has a member "{name}" that points outside the archive. Pack it again.'
-            )
-        if info.flag_bits & 1:
-            raise DataError(f"{file.name} is protected by a password. Pack it again without one.")
+    check_members(file.name, members)
     for name in choose_files(file.name, list(members), reading.tally):
         with archive.open(members[name]) as packed:
             yield from _read_unpacked(f"{file.name}/{name}", packed, reading, unpacking, depth)
+
+
+def check_members(archive: str, members: Mapping[str, zipfile.ZipInfo]) -> None:
+    for name, info in members.items():
+        if name.startswith("/") or ".." in name.split("/"):
+            raise DataError(
+                f'{archive} has a member "{name}" that points outside the archive. Pack it again.'
+            )
+        if info.flag_bits & 1:
+            raise DataError(f"{archive} is protected by a password. Pack it again without one.")
 
 
 def _read_unpacked(

@@ -11,15 +11,14 @@ import numpy as np
 
 from loraworks.data.building import IGNORED
 from loraworks.data.examples import Example
+from loraworks.data.held_out import held_out_mask
 from loraworks.data.labels import settle_heads
-from loraworks.data.order import scramble
 from loraworks.data.reading import RecordReader, holds_preferences, record_readers
 from loraworks.data.sequences import Sequence
 from loraworks.data.sources import Uploads
 from loraworks.data.templates import ChatTemplate
 from loraworks.data.token_cache import Tokens, cached
 from loraworks.data.tokenizing import Encoder, settle_lengths
-from loraworks.errors import DataError
 from loraworks.models.vocabulary import Vocabulary
 from loraworks.paths import default_home
 from loraworks.spec import DataSpec
@@ -30,7 +29,6 @@ _NOT_IN_CACHE_KEY = {
     *("dataset_path", "dataset_id", "dataset_name", "datasets", "eval_dataset_path", "eval_dataset_id"),
     *("eval_fraction", "shuffle", "seed"),
 }
-_AUTO_HELD_OUT = 200
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Prepared:
         if spec.eval_dataset():
             self.train, self.held_out = np.arange(end), np.arange(end, self.starts[-1])
         else:
-            held = _held_out_mask(self.column("key"), spec)
+            held = held_out_mask(self.column("key"), spec)
             self.train, self.held_out = np.flatnonzero(~held), np.flatnonzero(held)
 
         summaries = [part.tokens.summary for part in parts]
@@ -121,27 +119,6 @@ def _tokens(root: Path, key: str, reader: RecordReader, encoder: Encoder) -> tup
         return vars(reader.tally) | {"conversations": encoder.has_conversations, "forms": forms}
 
     return cached(root, key, sequences, summary)
-
-
-def _held_out_mask(keys: np.ndarray, spec: DataSpec) -> np.ndarray:
-    """Whole groups of duplicates, in an order that the seed and their content decide."""
-    if spec.eval_fraction == "auto":
-        wanted = min(len(keys) // 10, _AUTO_HELD_OUT)
-    else:
-        wanted = max(1, round(len(keys) * spec.eval_fraction)) if spec.eval_fraction else 0
-    if not wanted:
-        return np.zeros(len(keys), bool)
-    ranks = scramble(keys, spec.seed)
-    groups, sizes = np.unique(ranks, return_counts=True)
-    if len(groups) == 1 and spec.eval_fraction != "auto":
-        raise DataError(
-            "The data has only one distinct example, so none can be held out. Set eval_fraction=0.",
-            "eval_fraction",
-        )
-    # A group that would overshoot by far is passed over, and one group always stays to train on.
-    small = np.flatnonzero(sizes <= max(wanted, sizes.min()))
-    count = min(int(np.searchsorted(np.cumsum(sizes[small]), wanted)) + 1, len(groups) - 1)
-    return np.isin(ranks, groups[small[:count]])
 
 
 def _hash(value: Any) -> str:

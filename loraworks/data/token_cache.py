@@ -20,6 +20,7 @@ import numpy as np
 
 from loraworks.data.sequences import Sequence
 from loraworks.errors import writing_to
+from loraworks.outputs import remove
 
 FORMAT = 1
 UNUSED_DAYS = 30
@@ -71,7 +72,7 @@ def cached(
     with writing_to(root):
         shutil.rmtree(entry, ignore_errors=True)  # damaged, if it is there at all
         root.mkdir(parents=True, exist_ok=True)
-        _forget_unused(root)
+        forget_unused(root)
         with tempfile.TemporaryDirectory(dir=root, prefix="partial-") as scratch:
             folder = Path(scratch, "entry")
             folder.mkdir()
@@ -108,10 +109,10 @@ def _write(folder: Path, sequences: Iterable[Sequence]) -> dict[str, int]:
     return {"sequences": count, "tokens": tokens, "extras": extras_end}
 
 
-def _forget_unused(root: Path) -> None:
+def forget_unused(root: Path) -> None:
     """A running job keeps its mapping of an entry that is deleted, so this is safe beside one."""
     for entry in root.iterdir():
         days = 1 if entry.name.startswith("partial-") else UNUSED_DAYS
         with suppress(OSError):
             if time.time() - entry.stat().st_mtime > days * 86_400:
-                shutil.rmtree(entry)
+                remove(entry)

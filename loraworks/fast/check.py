@@ -64,24 +64,32 @@ def _small_batch(examples: Sequence[Example]) -> list[Example]:
 
 
 def _compare(plain: PlainPath, fast: FastPath, batch: list[Example], dtype: torch.dtype) -> Choice:
-    model = plain.model
+    def loss_on(is_fast: bool) -> torch.Tensor:
+        (path := fast if is_fast else plain).activate()
+        return path.summed_loss(batch, step=0)
+
+    choice = compare_paths(plain.model, dtype, loss_on)
+    if _leaks(fast, batch):
+        return Choice(
+            False, "This model carries state from token to token, so examples cannot be laid end to end."
+        )
+    return choice
+
+
+def compare_paths(model: Any, dtype: torch.dtype, loss_on: Callable[[bool], torch.Tensor]) -> Choice:
+    """`loss_on(False)` is the plain path's loss, and `loss_on(True)` the fast one's."""
     trained = [p for p in model.parameters() if p.requires_grad]
     with _random_b(model):
-        results = []
-        for path in (plain, fast):
-            path.activate()
-            loss = path.summed_loss(batch, step=0)
-            results.append((loss.item(), torch.autograd.grad(loss, trained, materialize_grads=True)))
-        if _leaks(fast, batch):
-            return Choice(
-                False, "This model carries state from token to token, so examples cannot be laid end to end."
-            )
+        results = [
+            (loss.item(), torch.autograd.grad(loss, trained, materialize_grads=True))
+            for loss in map(loss_on, (False, True))
+        ]
     (plain_loss, plain_grads), (fast_loss, fast_grads) = results
     loss_gap = abs(fast_loss - plain_loss) / max(abs(plain_loss), 1e-6)
     error = torch.stack([(f - p).norm() for f, p in zip(fast_grads, plain_grads, strict=True)]).norm()
     gradient_gap = float(error / torch.nn.utils.get_total_norm(plain_grads).clamp(min=1e-12))
 
-    tf32 = model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tf32 = trained[0].is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     loss_limit, gradient_limit = _TOLERANCES[
         "half" if dtype != torch.float32 else "tf32" if tf32 else "exact"
     ]

@@ -102,11 +102,15 @@ def layers_of(model: Any) -> list[torch.nn.Module]:
 
 
 def set_checkpointing(model: torch.nn.Module, count: int) -> None:
+    checkpoint_first(layers_of(model), count)
+
+
+def checkpoint_first(layers: list[torch.nn.Module], count: int) -> None:
     """Of the first `count` layers, whose backward comes when the others' activations have been freed.
 
     transformers checkpoints only in training mode, which would also turn the base's dropout on.
     """
-    for index, layer in enumerate(layers_of(model)):
+    for index, layer in enumerate(layers):
         vars(layer).pop("forward", None)
         if index < count:
             layer.forward = partial(_recomputed, layer.forward)
