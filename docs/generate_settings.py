@@ -14,6 +14,7 @@ from loraworks.spec import (
     Evaluation,
     Filter,
     Head,
+    ImageSpec,
     Spec,
 )
 
@@ -48,8 +49,9 @@ def table(
 if __name__ == "__main__":
     print(
         HEAD,
-        table("Model and training", Spec, without=DataSpec),
+        table("Model and training", Spec, without=ImageSpec),
         table("Data", DataSpec),
+        table("Images", ImageSpec, without=DataSpec),
         table("Columns", Columns, prefix="columns."),
         table("Filter", Filter, prefix="filter."),
         table("Curriculum", Curriculum, prefix="curriculum."),

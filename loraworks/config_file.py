@@ -45,7 +45,7 @@ def with_overrides(settings: dict[str, Any], overrides: Iterable[str]) -> dict[s
 
 def _override_value(key: str, text: str) -> Any:
     # To YAML, `User:` is a mapping, `### Human` a comment and `{% if` an error. None is meant here.
-    free_text = key in ("name", "system_prompt", "chat_template", "user_marker", "assistant_marker")
+    free_text = key in ("name", "chat_template", "trigger_word") or key.endswith(("_prompt", "_marker"))
     if free_text and text[:1] not in "'\"" and text != "null":
         return text
     return _yaml(text, f"--set {key}")

@@ -11,6 +11,7 @@ from loraworks.spec import Spec
 
 HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 HUB_SHORTHANDS = {"wikitext": ("Salesforce/wikitext", "wikitext-2-raw-v1")}
+_MODELS = ("base_model", "base_model_config", "initial_adapter")
 
 
 def default_home() -> Path:
@@ -30,9 +31,8 @@ def map_paths(settings: dict[str, Any], change: Callable[[str, str], str]) -> di
             return group
         return group | {k: change(group[k], prefix + k) for k in keys if isinstance(group.get(k), str)}
 
-    result = changed(
-        settings, ("base_model", "dataset_path", "eval_dataset_path", "dataset_name", "initial_adapter")
-    )
+    datasets = "dataset_path", "eval_dataset_path", "class_dataset_path", "dataset_name"
+    result = changed(settings, (*_MODELS, *datasets))
     for group, keys in (("datasets", ("path", "name")), ("evaluations", ("path",))):
         if isinstance(entries := result.get(group), list):
             result[group] = [changed(entry, keys, f"{group}.{i}.") for i, entry in enumerate(entries)]
@@ -60,7 +60,7 @@ def confine(
         )
 
     def resolve(value: str, param: str) -> str:
-        if param.startswith(unread) or (value in copied and param not in ("base_model", "initial_adapter")):
+        if param.startswith(unread) or (value in copied and param not in _MODELS):
             return value
         # The working folder comes last, so that a file there cannot pass as a name on the hub.
         path = next((folder / value for folder in (*roots, Path.cwd()) if exists(folder / value)), None)

@@ -45,6 +45,8 @@ _REHEARSED_TOKENS = 96
 # What may differ from one machine of a job to the next.
 _LOCAL = {
     "base_model",
+    "base_model_config",
+    "class_dataset_path",
     "dataset_path",
     "eval_dataset_path",
     "datasets",
@@ -82,7 +84,7 @@ class Setup:
         self._check_ranks_agree()
         self.dtype = PRECISIONS[self.spec.mixed_precision]
         self.notes = list(recipe.notes)
-        if spec.max_steps and spec.num_epochs != Spec.model_fields["num_epochs"].default:
+        if spec.max_steps and spec.differs("num_epochs"):
             self.notes.append(
                 f"max_steps is set, so the run has {spec.max_steps} steps whatever num_epochs says."
             )
@@ -106,6 +108,8 @@ class Setup:
         return self.recipe.spec.model_copy(
             update={
                 "batch_size": order.batch_size,
+                "num_epochs": self.recipe.spec.epochs,
+                "learning_rate": self.recipe.spec.peak_rate,
                 "eval_steps": eval_steps if self.asked.eval_steps == "auto" else self.asked.eval_steps,
                 "device": self.device.type,
                 "mixed_precision": choose_precision(self.asked, self.device),
@@ -146,7 +150,7 @@ class Setup:
         for note in self.notes:
             log.warning("%s", note)
         log.info(
-            "%d sequences to train on and %d held out; %d steps of %d, on %s in %s.",
+            "%d examples to train on and %d held out; %d steps of %d, on %s in %s.",
             *(self.recipe.trained_on, len(self.recipe.held_out), self.order.total_steps, self.order.per_step),
             where if ranks.size == 1 else f"{ranks.size} x {where} with {self.parallelism.upper()},",
             str(self.dtype).removeprefix("torch."),
@@ -167,6 +171,7 @@ class Setup:
 
     def _load(self, meter: Meter) -> "Loaded":
         ranks = self.ranks
+        self.recipe.cache(self.spec, self.dtype, meter, self._reporting.update)
         task = self.recipe.load(self.spec, self.dtype, meter, ranks if self.parallelism == "fsdp" else None)
         self.census = replace(self.census, trained=sum(p.numel() for p in task.parameters.values()))
         meter.release()
@@ -198,7 +203,7 @@ class Setup:
             "and an "
             f"estimated {format_size(activations)} for its longest example)"
         )
-        fixes = ["lower rank or max_seq_length"] if before + weights <= meter.budget else []
+        fixes = [f"lower rank or {spec.size_setting()}"] if before + weights <= meter.budget else []
         return shortfall(
             spec, meter, runtime + weights + activations, why, fixes, fp32=self.dtype == torch.float32
         )

@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from loraworks import outputs
 from loraworks.data.sources import Uploads
 from loraworks.engine.checkpoints import Checkpoint, Checkpoints, found_by_first
@@ -21,11 +23,13 @@ from loraworks.engine.reporting import Reporter, Reporting, Verdict
 from loraworks.engine.stepper import Stepper
 from loraworks.engine.task import Recipe
 from loraworks.errors import ConflictError, DoesNotFitError, LoraworksError, writing_to
-from loraworks.memory.estimate import estimate
+from loraworks.memory.estimate import Outline, estimate
 from loraworks.memory.exhaustion import unless_out_of_memory
 from loraworks.memory.kernel_thread import on_kernel_thread
 from loraworks.memory.shortfall import Shortfall
 from loraworks.memory.tuner import Plan
+from loraworks.models.diffusion.importing import import_diffusers
+from loraworks.models.kinds import is_image_job
 from loraworks.ranks.group import Ranks, join
 from loraworks.ranks.place import ranks_to_start
 from loraworks.ranks.supervisor import on_ranks
@@ -33,6 +37,7 @@ from loraworks.readiness import Loaded, Setup
 from loraworks.sizes import format_size
 from loraworks.spec import Spec, device_size
 from loraworks.tasks.module import WEIGHTS, Given, ModuleRecipe
+from loraworks.tasks.text.outline import text_outline
 from loraworks.tasks.text.recipe import TextRecipe
 from loraworks.trackers import tracking
 
@@ -88,12 +93,26 @@ def plan(spec: Spec | Mapping[str, Any], *, device_memory: int | str | None = No
 
 
 def recipe_of(uploads: Uploads, spec: Spec) -> Recipe:
-    return TextRecipe(spec, uploads)
+    if not is_image_job(spec):
+        return TextRecipe(spec, uploads)
+    import_diffusers()
+    from loraworks.tasks.diffusion.recipe import DiffusionRecipe
+
+    return DiffusionRecipe(spec, uploads)
+
+
+def _outline(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Outline:
+    if not is_image_job(spec):
+        return text_outline(spec, uploads, dtype)
+    import_diffusers()
+    from loraworks.tasks.diffusion.recipe import DiffusionRecipe
+
+    return DiffusionRecipe(spec, uploads).outline(dtype)
 
 
 def run_planning(spec: Spec, uploads: Uploads, device_memory: int | None) -> dict[str, Any]:
     if device_memory:
-        return estimate(spec, uploads, device_memory)
+        return estimate(spec, partial(_outline, spec, uploads), device_memory)
     if ranks_to_start(spec):
         return on_ranks(spec, {"kind": "plan", "uploads": dict(uploads)}, lambda progress: None)
 
@@ -170,6 +189,9 @@ def _run(
     run_id = start.state["run_id"] if start else run_id or secrets.token_hex(12)
     if ranks.first:
         outputs.write_json(output / outputs.DATA_REPORT, recipe.data_report)
+        for name, content in recipe.data_files.items():
+            with outputs.published(output / name) as path:
+                path.write_bytes(content)
 
     with setup.loaded() as loaded:
         reporting.update(phase="planning")

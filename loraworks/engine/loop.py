@@ -89,6 +89,7 @@ class Loop:
                     line |= self._evaluate(step)
                 self._record(line)
                 track(line)
+                self._sample(step)
                 overdue = self.ranks.most(time.monotonic() - self._saved_at) >= self.spec.save_seconds
                 if overdue or step % self.spec.save_steps == 0 or step == totals.best_step:
                     self._save()
@@ -119,7 +120,16 @@ class Loop:
                 self.held_out, self.reporting.update
             )
             log.info("Before training: held-out loss %.4f.", self.totals.before["loss"])
+        if not start:
+            self._sample(0)
         self._report()
+
+    def _sample(self, step: int) -> None:
+        """Before the step's checkpoint is written, and a pause waits for it, so a resumed run lacks none."""
+        if (every := self.spec.sample_steps) != "auto" and every and step % every == 0:
+            between = partial(self.reporting.update, ("cancel",), phase="sampling")
+            self.task.sample(step, self.output if self.ranks.first else None, between)
+            self._report()
 
     def _step(self, step: int) -> dict[str, Any]:
         totals, rate = self.totals, learning_rate(self.spec, step, self.order.total_steps)

@@ -24,7 +24,7 @@ def build_optimizer(
     groups = [
         {"params": group, "weight_decay": decay, "share": share} for (decay, share), group in alike.items()
     ]
-    settings: dict[str, Any] = {"lr": spec.learning_rate, "betas": spec.betas, "eps": spec.epsilon}
+    settings: dict[str, Any] = {"lr": spec.peak_rate, "betas": spec.betas, "eps": spec.epsilon}
     if not spec.use_8bit_optimizer:
         return torch.optim.AdamW(groups, fused=True, **settings)
     if next(iter(parameters.values())).device.type == "mps":
@@ -42,10 +42,10 @@ def learning_rate(spec: Spec, step: int, total_steps: int) -> float:
     """The rate for a step, counted from 1. The curves are those of transformers' schedulers."""
     done = step - 1
     if done < spec.warmup_steps:
-        return spec.learning_rate * done / spec.warmup_steps
+        return spec.peak_rate * done / spec.warmup_steps
     share = (done - spec.warmup_steps) / max(1, total_steps - spec.warmup_steps)
     factor = {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
-    return spec.learning_rate * factor[spec.lr_scheduler]
+    return spec.peak_rate * factor[spec.lr_scheduler]
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer, parameters: Parameters) -> dict[str, torch.Tensor]:

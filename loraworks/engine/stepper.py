@@ -187,5 +187,5 @@ class Stepper:
             self.plan = replace(plan, reason=f"{ran_out} freed memory now goes back to the system at once.")
         else:
             needed = self._meter.used() + task.activations(self._piece, traced=False).peak(task.layers)
-            why, fixes = f"for one example of {tokens} tokens", ["lower max_seq_length"]
+            why, fixes = f"for one example of {tokens} tokens", [f"lower {self._spec.size_setting()}"]
             raise shortfall(self._spec, self._meter, needed, why, fixes, fp32=task.dtype == torch.float32)

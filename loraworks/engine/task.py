@@ -108,6 +108,9 @@ class Task(ABC):
         """Work out what needs the first weights, for the run's examples. Checkpoints keep the result."""
         return {}
 
+    def sample(self, step: int, folder: Path | None, between: Callable[[], None]) -> None:  # noqa: B027
+        """Show what the model makes now, for a spec with `sample_steps`. Only one rank has a `folder`."""
+
     def set_checkpointing(self, layers: int) -> None:  # noqa: B027 (there may be none)
         pass
 
@@ -118,6 +121,7 @@ class Recipe(ABC):
     spec: Spec  # with what the data and the model settle
     notes: list[str]
     data_report: dict[str, Any]
+    data_files: Mapping[str, bytes] = {}  # by name, to go beside the data report
     fingerprint: str  # what a checkpoint knows the data by
     order: Order
     trained_on: int  # examples
@@ -128,6 +132,9 @@ class Recipe(ABC):
     @abstractmethod
     def longest(self, dtype: torch.dtype) -> tuple[Activations, int]:
         """What the longest example takes by itself, and its length."""
+
+    def cache(self, spec: Spec, dtype: torch.dtype, meter: Meter, between: Callable[[], None]) -> None:  # noqa: B027
+        """Keep on disk what frozen models give, so that `load` can leave them out."""
 
     @abstractmethod
     def load(self, spec: Spec, dtype: torch.dtype, meter: Meter, sharded_over: Ranks | None) -> Task: ...

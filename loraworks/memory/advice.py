@@ -29,7 +29,9 @@ def suggestions(
             "Steps take longer.",
         ),
         ("micro_batch_tokens", longest, now - least, "Smaller passes, which may be slower."),
-        ("max_seq_length", longest // 2, least / 2, "Longer examples lose their end."),
+        ("max_seq_length", longest // 2, least / 2, "Longer examples lose their end.")
+        if spec.resolution == "auto"
+        else ("resolution", spec.resolution // 2, least * 3 / 4, "The adapter learns less detail."),
     ]
 
     def add(setting: str, value: Any, cost: str, kind: torch.dtype = dtype, besides: float = 0) -> None:

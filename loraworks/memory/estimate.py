@@ -1,61 +1,59 @@
 """A plan from a model's configuration alone, for a device that need not be here. No weight is fetched."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from loraworks.data.examples import Example, sequences_of
-from loraworks.data.order import Order
-from loraworks.data.prepare import prepare
-from loraworks.data.sources import Uploads
-from loraworks.errors import ModelError
-from loraworks.fast.packing import row_count
 from loraworks.memory import host
 from loraworks.memory.activations import Activations
 from loraworks.memory.advice import suggestions
-from loraworks.memory.tracing import trace
+from loraworks.memory.census import Census
 from loraworks.memory.tuner import FRAGMENTATION, HEADROOM, filled, saturating_tokens
 from loraworks.models.devices import PRECISIONS, choose_precision
-from loraworks.models.initial import with_initial_adapter
-from loraworks.models.vocabulary import architecture, load_config, load_vocabulary
 from loraworks.sizes import GIB, MIB, format_size
 from loraworks.spec import Spec
-from loraworks.tasks.text.settling import check_model
 
 _GPU_FLOPS = 100e12  # in use, which is between an RTX 4090's and an A100's
 _SHARE_OF_MATMUL_RATE = 0.6
 _CUDA_CONTEXT_AND_LOGITS = 2 * GIB
 _CPU_KERNELS = {True: 180 * MIB, False: 50 * MIB}  # their code and caches, in half precision or not
 _KEPT_HEAP = 90 * MIB  # what it holds idle, unless use_gradient_checkpointing is true
-_ASSUMED_LENGTH, _ASSUMED_PER_STEP = 2048, 8
 
 
-def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Outline:
+    """A job, as far as it is known with no weights. The functions are those of a `Task`."""
+
+    spec: Spec
+    census: Census
+    worst: list[Any]  # a device's examples of a step, at their longest
+    per_step: int
+    steps: int | None
+    mean_length: float
+    flops: float  # for a token, forward and backward
+    length: Callable[[Any], int]
+    cost: Callable[[list[Any]], int]
+    shortened: Callable[[Any, int], Any]
+    traced: Callable[[list[Any]], Activations]
+    notes: list[str]
+
+
+def estimate(spec: Spec, outline: Callable[[torch.dtype], Outline], device_memory: int) -> dict[str, Any]:
     """For a CUDA device, unless the spec names another kind."""
-    kind, notes = "cuda" if spec.device == "auto" else spec.device, list[str]()
+    kind = "cuda" if spec.device == "auto" else spec.device
     usual = "bf16" if spec.mixed_precision == "auto" else spec.mixed_precision
     precision = usual if kind == "cuda" else choose_precision(spec, torch.device(kind))
-    config, dtype = load_config(spec.base_model), PRECISIONS[precision]
-    spec = with_initial_adapter(spec, uploads)
-    census = check_model(spec, config)
-    worst, per_step, steps, mean_length = _work(spec, config, uploads, notes)
+    job = outline(dtype := PRECISIONS[precision])
+    spec, census, worst, cost, notes = job.spec, job.census, job.worst, job.cost, list(job.notes)
     half = dtype != torch.float32
     runtime = host.resident() + _CPU_KERNELS[half] if kind == "cpu" else _CUDA_CONTEXT_AND_LOGITS
     runtime += _KEPT_HEAP if kind == "cpu" and spec.use_gradient_checkpointing is not True else 0
     budget = min(device_memory, spec.memory_limit or device_memory)
 
-    def traced(piece: list[Example]) -> Activations:
-        return trace(spec, config, dtype, piece, spec.fast_path)
-
-    def cost(piece: list[Example]) -> int:
-        sequences = sequences_of(piece)
-        if spec.fast_path and architecture(config) == "decoder":
-            return row_count(sequences, not spec.dropout)
-        return len(sequences) * max(len(each.ids) for each in sequences)
-
-    alone, setting = traced(worst[:1]), spec.use_gradient_checkpointing
+    alone, setting = job.traced(worst[:1]), spec.use_gradient_checkpointing
     modes = (
         ["none"]
         if spec.num_devices == 1
@@ -75,18 +73,18 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
             break
 
     pinned = None if spec.micro_batch_tokens == "auto" else spec.micro_batch_tokens
-    wanted = pinned or saturating_tokens(kind, worst, cost, mean_length)
+    wanted = pinned or saturating_tokens(kind, worst, cost, job.mean_length)
     most = min(wanted, cost(worst[:1]) * room / alone.peak(checkpointed))
-    piece = filled(worst, cost, Example.shortened, most)
+    piece = filled(worst, cost, job.shortened, most)
     parts["activations"] = int(
-        FRAGMENTATION * (alone if len(piece) == 1 else traced(piece)).peak(checkpointed)
+        FRAGMENTATION * (alone if len(piece) == 1 else job.traced(piece)).peak(checkpointed)
     )
     if not alone.traced:
         notes.append("The model cannot be traced, so activations are worked out from its sizes alone.")
 
-    shared = cost(piece) / sum(len(example.ids) for example in piece)
+    shared = cost(piece) / sum(map(job.length, piece))
     flops = (
-        _flops(config, census.shardable or census.quantizable or census.total, mean_length)
+        job.flops
         * (1.5 if spec.method == "full" else 1)
         * (1 + 0.5 * checkpointed / alone.layers)
         * shared
@@ -103,12 +101,12 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
         "micro_batch_tokens": pinned if pinned and pinned <= most else cost(piece),
         "gradient_checkpointing": checkpointed > 0,
         "checkpointed_layers": checkpointed,
-        "expected_seconds": steps and steps * per_step * mean_length * flops / rate,
+        "expected_seconds": job.steps and job.steps * job.per_step * job.mean_length * flops / rate,
         "suggestions": suggestions(
             spec,
             dtype,
             census,
-            len(worst[0].ids),
+            job.length(worst[0]),
             alone,
             int(parts["activations"] / FRAGMENTATION),
             checkpointed,
@@ -118,43 +116,12 @@ def estimate(spec: Spec, uploads: Uploads, device_memory: int) -> dict[str, Any]
         "parallelism": parallelism,
         "mixed_precision": precision,
         "memory_budget_bytes": budget,
-        "examples_per_step": per_step,
-        "total_steps": steps,
+        "examples_per_step": job.per_step,
+        "total_steps": job.steps,
         "trainable_parameters": census.trained,
         "total_parameters": census.total,
         "notes": notes,
     }
-
-
-def _work(
-    spec: Spec, config: Any, uploads: Uploads, notes: list[str]
-) -> tuple[list[Example], int, int | None, float]:
-    """A device's worst examples, the examples in a step, the steps, and an example's mean length."""
-    try:
-        vocabulary = load_vocabulary(spec.base_model)
-    except ModelError:
-        context = getattr(config.get_text_config(), "max_position_embeddings", None) or _ASSUMED_LENGTH
-        length = min(_ASSUMED_LENGTH, context) if spec.max_seq_length == "auto" else spec.max_seq_length
-        notes.append(
-            f"With no tokenizer the data is not read, and every example is taken to have {length} tokens."
-        )
-        per_step = (
-            _ASSUMED_PER_STEP if spec.batch_size == "auto" else spec.batch_size
-        ) * spec.gradient_accumulation_steps
-        count = min(-(-per_step // spec.num_devices), 1 + 2**15 // length)
-        rows = [np.full(length, number) for number in range(count)]
-        return [Example(n, ids, ids) for n, ids in enumerate(rows)], per_step, spec.max_steps, length
-    data = prepare(spec, vocabulary, uploads)
-    order = Order.of(spec, data)
-    worst = data.longest(min(256, -(-order.per_step // spec.num_devices)))
-    return worst, order.per_step, order.total_steps, float(data.lengths[data.train].mean())
-
-
-def _flops(config: Any, in_layers: int, length: float) -> float:
-    """For a token, forward and backward. A frozen weight needs no gradient of its own."""
-    text = config.get_text_config()
-    attention = 7 * getattr(text, "num_hidden_layers", 1) * text.hidden_size * length
-    return 4 * (in_layers + text.vocab_size * text.hidden_size) + attention
 
 
 def matmul_rate(dtype: torch.dtype) -> float:

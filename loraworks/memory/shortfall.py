@@ -21,7 +21,9 @@ def shortfall(spec: Spec, meter: Meter, needed: int, why: str, fixes: list[str],
         fixes.append("set parallelism=auto, which can shard the base" if copied else "raise num_devices")
     if spec.use_gradient_checkpointing is False:
         fixes.append("set use_gradient_checkpointing=auto, which keeps far fewer activations")
-    if not spec.fast_path:
+    if spec.train_text_encoder:
+        fixes.append("set train_text_encoder=false, which takes the text encoders out of memory")
+    if not spec.fast_path and spec.size_setting() == "max_seq_length":
         fixes.append("set fast_path=true, which never holds a whole batch's logits")
     if spec.method == "full":
         fixes.append("set method=lora, which keeps gradients and optimiser state for an adapter alone")

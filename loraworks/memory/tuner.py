@@ -238,6 +238,8 @@ class Tuner:
                 break
         if fitting := self._probes[-1:]:
             fixes.append(f"set max_seq_length={fitting[0].tokens}, which was measured to fit")
+        elif spec.size_setting() == "resolution":
+            fixes.append("lower resolution")
         if state > 16 * MIB and not spec.use_8bit_optimizer:
             fixes.append(
                 f"set use_8bit_optimizer=true, which saves {format_size(state * 0.75)}, or lower rank"

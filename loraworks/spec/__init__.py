@@ -3,6 +3,7 @@
 from loraworks.spec.data import Columns, Curriculum, Dataset, DataSpec, Filter, Head
 from loraworks.spec.evaluation import EarlyStopping, Evaluation
 from loraworks.spec.fields import Size, device_size, spec_error
+from loraworks.spec.images import ImageSpec
 from loraworks.spec.job import Spec
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Evaluation",
     "Filter",
     "Head",
+    "ImageSpec",
     "Size",
     "Spec",
     "device_size",

@@ -66,6 +66,7 @@ Label = Annotated[
 Rank = Annotated[int, Field(ge=1, le=4096), BeforeValidator(not_bool)]
 Text = Annotated[str, Field(min_length=1, max_length=200_000)]
 AutoCount = Annotated[Literal["auto"] | Count, expect('"auto" or a whole number from 1 to 1,000,000,000')]
+AutoPositive = Annotated[Literal["auto"] | Positive, expect('"auto" or a number above 0, up to 1,000,000')]
 AutoWeight = Annotated[Literal["auto"] | NonNegative, expect('"auto" or a number from 0')]
 Column = Annotated[Count | Name, Field(union_mode="smart"), expect("a column's name, or its position from 1")]
 Role = Literal["system", "user", "assistant", "tool"]
@@ -88,6 +89,10 @@ class Group(BaseModel):
                 hint = did_you_mean(str(key), cls.model_fields)
                 raise FieldError(str(key)[:100], f"is not a setting.{hint or ' See docs/settings.md.'}")
         return data
+
+    def differs(self, name: str) -> bool:
+        """From its default. A stored spec has every field set, so only this shows what was asked for."""
+        return bool(getattr(self, name) != type(self).model_fields[name].default)
 
 
 class FieldError(ValueError):

@@ -10,10 +10,11 @@ from pydantic import (
     model_validator,
 )
 
-from loraworks.spec.data import Dataset, DataSpec, Head
+from loraworks.spec.data import Dataset, Head
 from loraworks.spec.evaluation import EarlyStopping, Evaluation
 from loraworks.spec.fields import (
     AutoCount,
+    AutoPositive,
     AutoWeight,
     Count,
     FieldError,
@@ -29,6 +30,7 @@ from loraworks.spec.fields import (
     not_bool,
     refuse_repeats,
 )
+from loraworks.spec.images import ImageSpec
 
 # What an initial adapter settles, and all that `method: full` has no use for.
 ADAPTER_SHAPE = (
@@ -48,7 +50,7 @@ _ADAPTER_ONLY = (
 )
 
 
-class Spec(DataSpec):
+class Spec(ImageSpec):
     """A fine-tuning job. Only `base_model` and the data are required."""
 
     name: Name | None = None
@@ -56,7 +58,8 @@ class Spec(DataSpec):
     priority: Annotated[int, Field(ge=-1000, le=1000), BeforeValidator(not_bool)] = 0
     """In a service's queue, higher goes first. It never stops a job that is running."""
     base_model: Name
-    """A decoder, an encoder or an encoder-decoder: a hub id or a folder."""
+    """A decoder, an encoder or an encoder-decoder: a hub id or a folder. Or Stable Diffusion, which may
+    also be one safetensors file, `stable-diffusion-v1` or `stable-diffusion-xl`."""
 
     method: Literal["lora", "full"] = "lora"
     """`full` trains every weight, in fp32, with no adapter."""
@@ -103,12 +106,12 @@ class Spec(DataSpec):
     """Times `gradient_accumulation_steps`, the examples in a step. `auto` follows the data's size."""
     gradient_accumulation_steps: Count = 1
     """Multiplies `batch_size`. Neither affects memory: `micro_batch_tokens` does."""
-    num_epochs: Positive = 3
-    """Passes over the data."""
+    num_epochs: AutoPositive = "auto"
+    """Passes over the data. `auto` is 3; for images 100, within 500 to 3,000 steps."""
     max_steps: Count | None = None
     """The run's length in steps. It replaces `num_epochs`."""
-    learning_rate: Positive = 2e-4
-    """The peak learning rate."""
+    learning_rate: AutoPositive = "auto"
+    """The peak learning rate. `auto` is 2e-4; for images 1e-4."""
     modules_learning_rate: Positive | None = None
     """The peak rate of `modules_to_save` and `new_tokens`, if it is not `learning_rate`."""
     heads_learning_rate: Positive | None = None
@@ -160,7 +163,8 @@ class Spec(DataSpec):
     load_best_model_at_end: bool = False
     """Export the checkpoint with the best held-out loss, not the last."""
     sample_prompts: Annotated[list[Text], Field(max_length=16)] = []
-    """Prompts that the model answers before and after training, in the report."""
+    """Prompts that the model answers before and after training, in the report. Stable Diffusion
+    draws them, or else the first caption."""
     early_stopping: EarlyStopping | None = None
     """End the run when held-out loss stops falling."""
     evaluations: Annotated[list[Evaluation], Field(max_length=32)] = []
@@ -184,10 +188,6 @@ class Spec(DataSpec):
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-
-    def differs(self, name: str) -> bool:
-        """From its default. A stored spec has every field set, so only this shows what was asked for."""
-        return bool(getattr(self, name) != type(self).model_fields[name].default)
 
     @model_validator(mode="after")
     def _check_adapter(self) -> Self:
@@ -235,13 +235,26 @@ class Spec(DataSpec):
             raise FieldError(name, "needs held-out data, but eval_fraction is 0.")
         return self
 
+    @property
+    def epochs(self) -> float:
+        return 3 if self.num_epochs == "auto" else self.num_epochs
+
+    @property
+    def peak_rate(self) -> float:
+        return 2e-4 if self.learning_rate == "auto" else self.learning_rate
+
+    def size_setting(self) -> str:
+        """What bounds an example's size. A resolution is settled for every image job, and for no other."""
+        return "resolution" if self.differs("resolution") else "max_seq_length"
+
     def needs_held_out(self) -> str | None:
         """The setting that exports the best step and not the last, if one does."""
         return next(filter(self.differs, ("load_best_model_at_end", "early_stopping")), None)
 
     def all_files(self) -> Iterator[Dataset]:
-        """The datasets, and the evaluations' files."""
+        """The datasets, the class pictures, and the evaluations' files."""
         yield from self.all_datasets()
+        yield from filter(None, [self.class_dataset()])
         yield from filter(None, (evaluation.dataset() for evaluation in self.evaluations))
 
     def conflicts_with(self, earlier: Mapping[str, Any]) -> list[str]:
@@ -260,6 +273,7 @@ _FREE_ON_RESUME = frozenset(
         *("device", "mixed_precision", "use_tf32", "use_gradient_checkpointing", "memory_limit"),
         *("micro_batch_tokens", "fast_path", "compile", "eval_steps", "save_steps", "save_seconds"),
         *("save_total_limit", "load_best_model_at_end", "priority", "num_devices", "parallelism"),
-        *("early_stopping", "evaluations", "report_to"),
+        *("early_stopping", "evaluations", "report_to", "class_dataset_path", "class_dataset_id"),
+        "sample_steps",
     }
 )

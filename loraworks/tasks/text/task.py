@@ -144,9 +144,9 @@ class TextTask(Task):
     def part_of(self, name: str) -> tuple[str, float]:
         spec = self._spec
         if name.startswith("heads."):
-            return "heads", (spec.heads_learning_rate or spec.learning_rate) / spec.learning_rate
+            return "heads", (spec.heads_learning_rate or spec.peak_rate) / spec.peak_rate
         if ".modules_to_save." in name or ".trainable_tokens_delta." in name:
-            return "modules", (spec.modules_learning_rate or spec.learning_rate) / spec.learning_rate
+            return "modules", (spec.modules_learning_rate or spec.peak_rate) / spec.peak_rate
         second = ".lora_B." in name or ".lora_embedding_B." in name
         return "model" if spec.method == "full" else "adapter", spec.lora_plus_ratio if second else 1.0
 
