@@ -16,7 +16,7 @@ chaos: .venv/installed-dev
 	$(BIN)/pytest -m chaos tests/worker/test_chaos.py
 
 recipes: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 -m recipes tests/worker/test_recipes.py
+	$(BIN)/pytest --numprocesses 2 -m recipes tests/worker/test_recipes.py tests/images
 
 # For a bare GPU image, with no network: it uses the Python that is there, and installs nothing.
 gpu:

@@ -112,6 +112,6 @@ def check_model_name(name: str) -> None:
     elif not exists(folder / "config.json"):
         raise ModelError(
             f'base_model "{name}" has no config.json. Name a folder that save_pretrained wrote for a '
-            "whole model, not an adapter or a single file.",
+            "whole model, not an adapter. A single file can only be Stable Diffusion, as .safetensors.",
             "base_model",
         )

@@ -171,7 +171,7 @@ class Setup:
 
     def _load(self, meter: Meter) -> "Loaded":
         ranks = self.ranks
-        self.recipe.cache(self.spec, self.dtype, meter, self._reporting.update)
+        self.recipe.cache(self.spec, meter, self._reporting.update)
         task = self.recipe.load(self.spec, self.dtype, meter, ranks if self.parallelism == "fsdp" else None)
         self.census = replace(self.census, trained=sum(p.numel() for p in task.parameters.values()))
         meter.release()

@@ -28,8 +28,8 @@ from loraworks.memory.exhaustion import unless_out_of_memory
 from loraworks.memory.kernel_thread import on_kernel_thread
 from loraworks.memory.shortfall import Shortfall
 from loraworks.memory.tuner import Plan
-from loraworks.models.diffusion.importing import import_diffusers
-from loraworks.models.kinds import is_image_job
+from loraworks.models.imports import import_bitsandbytes
+from loraworks.models.kinds import draws, need_packages
 from loraworks.ranks.group import Ranks, join
 from loraworks.ranks.place import ranks_to_start
 from loraworks.ranks.supervisor import on_ranks
@@ -93,21 +93,21 @@ def plan(spec: Spec | Mapping[str, Any], *, device_memory: int | str | None = No
 
 
 def recipe_of(uploads: Uploads, spec: Spec) -> Recipe:
-    if not is_image_job(spec):
-        return TextRecipe(spec, uploads)
-    import_diffusers()
-    from loraworks.tasks.diffusion.recipe import DiffusionRecipe
-
-    return DiffusionRecipe(spec, uploads)
+    return _diffusion(spec, uploads, to_train=True) if draws(spec.base_model) else TextRecipe(spec, uploads)
 
 
 def _outline(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Outline:
-    if not is_image_job(spec):
-        return text_outline(spec, uploads, dtype)
-    import_diffusers()
+    if draws(spec.base_model):
+        return _diffusion(spec, uploads, to_train=False).outline(dtype)
+    return text_outline(spec, uploads, dtype)
+
+
+def _diffusion(spec: Spec, uploads: Uploads, *, to_train: bool) -> Any:
+    need_packages("diffusers", "PIL")
+    import_bitsandbytes()  # before diffusers does
     from loraworks.tasks.diffusion.recipe import DiffusionRecipe
 
-    return DiffusionRecipe(spec, uploads).outline(dtype)
+    return DiffusionRecipe(spec, uploads, to_train=to_train)
 
 
 def run_planning(spec: Spec, uploads: Uploads, device_memory: int | None) -> dict[str, Any]:
@@ -279,7 +279,9 @@ def _finish(loaded: Loaded, totals: Totals, output: Path, reporting: Reporting) 
         result |= {f"eval_loss_{when}": measures and measures["loss"], f"held_out_{when}": measures or {}}
     # The check's passes need every rank of a sharded base, so the others load back a copy of their own.
     with nullcontext(output) if setup.ranks.first else tempfile.TemporaryDirectory() as folder:
-        return result | task.finish(result, Path(folder), reporting)
+        result |= task.finish(result, Path(folder), reporting)
+    setup.notes += [note for note in task.notes if note not in setup.notes]
+    return result
 
 
 def _starting_point(setup: Setup, checkpoints: Checkpoints, may_start_over: bool) -> Checkpoint | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from loraworks.engine.reporting import Reporter, Reporting
+from loraworks.models.kinds import draws, need_packages, refuse_image_settings
 from loraworks.ranks.place import ranks_to_start
 from loraworks.ranks.supervisor import on_ranks
 from loraworks.spec import Spec
@@ -72,11 +73,18 @@ def _merge(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
 
 
 def _data_report(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
+    if draws(spec.base_model):
+        need_packages("PIL")
+        from loraworks.tasks.diffusion.settling import read_job, report_on
+
+        return report_on(*read_job(spec, request["uploads"], to_train=False))
     from loraworks.data.prepare import prepare
     from loraworks.data.report import data_report
     from loraworks.models.vocabulary import load_vocabulary
 
-    return data_report(prepare(spec, load_vocabulary(spec.base_model), request["uploads"]))
+    vocabulary = load_vocabulary(spec.base_model)
+    refuse_image_settings(spec)
+    return data_report(prepare(spec, vocabulary, request["uploads"]))
 
 
 _KINDS: dict[str, Callable[[Spec, Request, Reporter], dict[str, Any]]] = {

@@ -21,11 +21,12 @@ _SEAL = "state.json"  # stored last, so a checkpoint that has it is whole
 
 
 def restore(storage: Storage, place: str, folder: Path) -> None:
-    """Start `folder` with an earlier attempt's checkpoints, metrics and log."""
+    """Start `folder` with an earlier attempt's checkpoints, samples, metrics and log."""
     names = storage.sizes(place)
     for name in names:
         checkpoint = name.rpartition("/")[0]
-        if checkpoint.startswith(f"{outputs.CHECKPOINTS}/step-") and f"{checkpoint}/{_SEAL}" in names:
+        sealed = checkpoint.startswith(f"{outputs.CHECKPOINTS}/step-") and f"{checkpoint}/{_SEAL}" in names
+        if sealed or name.startswith(f"{outputs.SAMPLES}/"):
             with suppress(FileNotFoundError):  # a stale worker may be pruning it; it is checked before use
                 storage.get(f"{place}/{name}", folder / name)
     for name in filter(names.__contains__, _HISTORY):

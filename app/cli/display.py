@@ -138,7 +138,7 @@ def show_comparison(report: Mapping[str, Any]) -> None:
                 plain(sample["prompt"], "bold"), plain(sample["before"]), plain(sample["after"], "green")
             )
         out.print(table)
-    if report["evaluations"]:
+    if report.get("evaluations"):
         table = Table("Evaluation", "Measure", "Examples", "Base", "Result")
         for each in report["evaluations"]:
             about = (plain(each[key]) for key in ("name", "measure", "examples"))
@@ -162,7 +162,7 @@ def show_report(report: Mapping[str, Any], where: object) -> None:
     facts = _plan_facts(report["plan"] | {"peak_memory_bytes": report["peak_memory_bytes"]})
     facts["Time"] = f"{report['run_seconds']:.0f} s, at {report['tokens_per_second']:,.0f} tokens a second"
     for label, key in (("Held-out loss", "eval_loss"), ("Perplexity", "perplexity")):
-        if None not in (before := report[f"{key}_before"], after := report[f"{key}_after"]):
+        if None not in (before := report.get(f"{key}_before"), after := report.get(f"{key}_after")):
             facts[label] = f"{before:.5g} before, {after:.5g} after"
     show_facts(facts)
     what = "model" if report["spec"]["method"] == "full" else "adapter"

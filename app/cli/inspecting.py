@@ -4,6 +4,7 @@ import io
 import json
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,17 @@ from rich.text import Text
 from app.cli import display
 from loraworks import outputs
 from loraworks.config_file import with_overrides
+from loraworks.data.images.reading import album_readers
 from loraworks.data.reading import record_readers
 from loraworks.data.records import Record
 from loraworks.data.rows import tally_report
-from loraworks.errors import InputError
+from loraworks.errors import DataError, InputError
+from loraworks.models.diffusion.public import V1
+from loraworks.models.kinds import draws, need_packages
 from loraworks.paths import HUB_ID, exists
 from loraworks.spec import DataSpec, Spec
 
-_SHOWN_RECORDS, _SHOWN_CHARS = 3, 600
+_SHOWN_RECORDS, _SHOWN_PICTURES, _SHOWN_CHARS = 3, 10, 600
 
 
 def inspect_data(path: str, model: str | None, overrides: list[str], jsonl: bool, as_json: bool) -> None:
@@ -32,10 +36,48 @@ def inspect_data(path: str, model: str | None, overrides: list[str], jsonl: bool
     settings = with_overrides({"dataset_name" if on_hub else "dataset_path": path}, overrides)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    if model := model or settings.get("base_model"):
-        _with_model(Spec.parse(settings | {"base_model": model}), jsonl, as_json)
+    model = model or settings.get("base_model")
+    spec = Spec.parse(settings | {"base_model": model or V1})
+    if draws(spec.base_model) if model else _is_album(spec):
+        _pictures(spec, jsonl, as_json)
+    elif model:
+        _with_model(spec, jsonl, as_json)
     else:
-        _without_model(Spec.parse(settings | {"base_model": "unused"}), jsonl, as_json)
+        _without_model(spec, jsonl, as_json)
+
+
+def _is_album(spec: Spec) -> bool:
+    """With no model to say, pictures must outnumber what a folder of text would have by the way."""
+    with suppress(DataError):
+        album = next(album_readers(spec, {})).album
+        return len(album.pictures) * 3 >= len(album.names) > 0
+    return False
+
+
+def _pictures(spec: Spec, jsonl: bool, as_json: bool) -> None:
+    need_packages("PIL")
+    from loraworks.data.images.report import described
+    from loraworks.tasks.diffusion.settling import read_job, report_on
+
+    layout, data = read_job(spec, {}, to_train=False)
+    report = report_on(layout, data)
+    _show_notes(report["notes"], report["datasets"])
+    if as_json:
+        print(outputs.to_json(report, indent=2))
+    elif jsonl:
+        for picture in described(data):
+            _print_line(picture)
+    else:
+        counts = (
+            "{train_pictures:,} to train on, {held_out_pictures:,} held out, {class_pictures:,} of the class"
+        )
+        buckets = ["{width} x {height}: {count:,}".format(**bucket) for bucket in report["buckets"]]
+        facts = {"Pictures": counts.format(**report), "Epoch": f"{report['examples_per_epoch']:,} examples"}
+        display.show_facts(facts | {"Buckets": "\n".join(buckets)})
+        for each in report["pictures"][:_SHOWN_PICTURES]:
+            about = "\n{name}: {width} x {height}, {cropped:.0%} cropped, {repeats} in an epoch"
+            display.out.print(display.plain(about.format(**each), "dim"))
+            display.out.print(display.plain(each["caption"][:_SHOWN_CHARS]))
 
 
 def _without_model(spec: DataSpec, jsonl: bool, as_json: bool) -> None:

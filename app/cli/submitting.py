@@ -74,6 +74,7 @@ class Api:
         places = [
             (settings, "dataset_"),
             (settings, "eval_dataset_"),
+            (settings, "class_dataset_"),
             *((entry, "") for group in ("datasets", "evaluations") for entry in settings.get(group) or ()),
         ]
         for group, prefix in places:

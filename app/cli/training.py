@@ -50,7 +50,10 @@ def train_here(spec: Spec, output: Path, resume: bool) -> None:
             # With none received, the signal went to another rank.
             raise typer.Exit(128 + (received[0] if received else signal.SIGTERM)) from None
     if first:
-        display.show_report(report, output / (outputs.MODEL if spec.method == "full" else outputs.ADAPTER))
+        result = outputs.MODEL if spec.method == "full" else outputs.ADAPTER
+        display.show_report(
+            report, output / (outputs.SINGLE_FILE if report.get("kind") == "images" else result)
+        )
 
 
 def plan_here(spec: Spec, device_memory: int | None, as_json: bool) -> None:

@@ -21,9 +21,11 @@ from app.store.database import now
 from app.store.idempotency import made_before
 from app.store.tables import Job, Project, ProjectDataset
 from loraworks import outputs
+from loraworks.data.images.reading import check_albums, has_pictures
 from loraworks.data.reading import CHECKED_BYTES, check_data
 from loraworks.errors import ConflictError, InputError, NotFoundError, StorageError
 from loraworks.evaluation.files import check_evaluations
+from loraworks.models.kinds import refuse_image_settings, refuse_text_settings, seen_to_draw
 from loraworks.paths import check_model_name
 from loraworks.spec import Spec
 
@@ -49,8 +51,11 @@ def find(context: Context, session: Session, project_id: str, *, locked: bool = 
 def check(context: Context, spec: Spec, kind: str = "train") -> None:
     """Refuse now what can be known without the model. The rest of a large file is read by the job."""
     spec, trains = context.confined(spec, kind), kind == "train"
-    if Path(spec.base_model).is_absolute():
+    pictures = seen_to_draw(spec.base_model)
+    if Path(spec.base_model).is_absolute() and not pictures:
         check_model_name(spec.base_model)
+    if pictures is not None:
+        (refuse_text_settings if pictures else refuse_image_settings)(spec)
     with context.database.read() as session:
         uploads = inputs.uploads_of(session, spec, kind, context.caller.only)
         if trains:
@@ -60,7 +65,9 @@ def check(context: Context, spec: Spec, kind: str = "train") -> None:
         files = inputs.fetch_uploads(
             context.storage, [u for u in uploads if u.id not in large], Path(scratch)
         )
-        if trains:
+        if trains and pictures:
+            check_albums(spec, files, _CHECK_SECONDS, without=large)
+        elif trains and (pictures is False or not has_pictures(spec, files, without=large)):
             check_data(spec, files, _CHECK_SECONDS, without=large)
         if kind != "merge":
             check_evaluations(spec, files, without=large)

@@ -30,7 +30,7 @@ def uploads_of(session: Session, spec: Spec, kind: str, owner: str | None = None
     query = select(Dataset).where(Dataset.id.in_(wanted)).with_for_update(read=True, key_share=True)
     rows = session.scalars(query if owner is None else query.where(Dataset.owner == owner)) if wanted else ()
     found = {row.id: row for row in rows}
-    params = {spec.eval_dataset_id: "eval_dataset_id"}
+    params = {spec.eval_dataset_id: "eval_dataset_id", spec.class_dataset_id: "class_dataset_id"}
     params |= {each.id: f"evaluations.{index}.id" for index, each in enumerate(spec.evaluations)}
     for missing in (name for name in wanted if name not in found):
         param = params.get(missing, "dataset_id")

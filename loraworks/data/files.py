@@ -78,12 +78,16 @@ def damage_reported(name: str) -> Iterator[None]:
         ) from None
 
 
-def choose_files(container: str, names: Sequence[str], tally: Tally) -> list[str]:
-    """The data files among those of a folder or an archive, in a fixed order."""
-    if len(names) > limits.FILES:
+def check_count(container: str, files: int) -> None:
+    if files > limits.FILES:
         raise DataError(
             f"{container} holds more than the limit of {limits.FILES:,} files. Join them into fewer."
         )
+
+
+def choose_files(container: str, names: Sequence[str], tally: Tally) -> list[str]:
+    """The data files among those of a folder or an archive, in a fixed order."""
+    check_count(container, len(names))
     chosen: list[str] = []
     passed: list[str] = []
     for name in sorted(names):

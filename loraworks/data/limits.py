@@ -13,3 +13,6 @@ ARCHIVE_DEPTH = 2
 # refuses a bomb in a second, where counting up to UNPACKED_BYTES would take minutes.
 PACKING_RATIO = 200
 PACKING_RATIO_ABOVE_BYTES = 256 * MIB
+PICTURE_BYTES = 256 * MIB
+PIXELS = 150_000_000
+CAPTION_CHARS = 20_000

@@ -26,9 +26,8 @@ class FileSource:
     name: str
     path: Path
 
-    def _files(self, tally: Tally) -> list[tuple[Path, str]]:
-        if not self.path.is_dir():
-            return [(self.path, self.name)]
+    def names(self) -> list[str]:
+        """Of a folder's files, up to a little past the limit."""
         names: list[str] = []
         for parent, folders, files in os.walk(self.path, followlinks=True):
             folders[:] = [folder for folder in folders if not folder.startswith(".")]
@@ -36,7 +35,12 @@ class FileSource:
             names += [path.relative_to(self.path).as_posix() for path in paths if path.is_file()]
             if len(names) > limits.FILES:
                 break
-        return [(self.path / n, f"{self.name}/{n}") for n in choose_files(self.name, names, tally)]
+        return names
+
+    def _files(self, tally: Tally) -> list[tuple[Path, str]]:
+        if not self.path.is_dir():
+            return [(self.path, self.name)]
+        return [(self.path / n, f"{self.name}/{n}") for n in choose_files(self.name, self.names(), tally)]
 
     def rows(self, reading: Reading) -> Iterator[Row]:
         for path, name in self._files(reading.tally):

@@ -81,7 +81,7 @@ class Stepper:
 
     def step(self, numbers: Sequence[int], step: int, rate: float, between: Callable[[], None]) -> StepResult:
         """`between` is called before each pass, and may raise to give the step up unapplied."""
-        task, examples = self._task, self._task.examples(numbers)
+        task, examples = self._task, self._task.of_step(numbers, step)
         counts = task.counts(examples)
 
         def learn(piece: list[Any], real: bool) -> Sums:

@@ -76,6 +76,10 @@ class Task(ABC):
     def finish(self, result: dict[str, Any], folder: Path, reporting: Reporting) -> dict[str, Any]:
         """Export into `folder`, and give what the report has beside `result`. Training is over."""
 
+    def of_step(self, numbers: Sequence[int], step: int) -> list[Any]:
+        """A step's examples, with any that come along with them."""
+        return self.examples(numbers)
+
     def rehearsed(self, examples: Sequence[Any]) -> torch.Tensor:
         """A loss whose backward pass does all that a step's would."""
         sums = self.losses(examples, step=0)
@@ -133,7 +137,7 @@ class Recipe(ABC):
     def longest(self, dtype: torch.dtype) -> tuple[Activations, int]:
         """What the longest example takes by itself, and its length."""
 
-    def cache(self, spec: Spec, dtype: torch.dtype, meter: Meter, between: Callable[[], None]) -> None:  # noqa: B027
+    def cache(self, spec: Spec, meter: Meter, between: Callable[[], None]) -> None:  # noqa: B027
         """Keep on disk what frozen models give, so that `load` can leave them out."""
 
     @abstractmethod

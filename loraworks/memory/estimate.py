@@ -84,10 +84,7 @@ def estimate(spec: Spec, outline: Callable[[torch.dtype], Outline], device_memor
 
     shared = cost(piece) / sum(map(job.length, piece))
     flops = (
-        job.flops
-        * (1.5 if spec.method == "full" else 1)
-        * (1 + 0.5 * checkpointed / alone.layers)
-        * shared
+        job.flops * (1.5 if spec.method == "full" else 1) * (1 + 0.5 * checkpointed / alone.layers) * shared
     )
     rate = _SHARE_OF_MATMUL_RATE * matmul_rate(dtype) if kind == "cpu" else _GPU_FLOPS * spec.num_devices
     notes.append(f"The time assumes {rate / 1e12:.3g} TFLOP/s in use.")

@@ -236,10 +236,11 @@ class Tuner:
         for cut in (length >> shift for shift in range(length.bit_length() - 3, 0, -1)):
             if not self._probe([task.shortened(longest, cut)], checkpointing):
                 break
-        if fitting := self._probes[-1:]:
-            fixes.append(f"set max_seq_length={fitting[0].tokens}, which was measured to fit")
-        elif spec.size_setting() == "resolution":
+        fitting = self._probes[-1:]
+        if spec.size_setting() == "resolution":
             fixes.append("lower resolution")
+        elif fitting:
+            fixes.append(f"set max_seq_length={fitting[0].tokens}, which was measured to fit")
         if state > 16 * MIB and not spec.use_8bit_optimizer:
             fixes.append(
                 f"set use_8bit_optimizer=true, which saves {format_size(state * 0.75)}, or lower rank"

@@ -16,7 +16,7 @@ from loraworks.spec import Spec
 _EXPERTS, _MOST_STARS = "experts", 3
 
 
-def _ends(name: str, target: str) -> bool:
+def ends_with(name: str, target: str) -> bool:
     return name == target or name.endswith(f".{target}")
 
 
@@ -24,7 +24,7 @@ def _leaves(names: Iterable[str]) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in names})
 
 
-def _refuse(setting: str, wanted: str, what: str, names: Iterable[str]) -> NoReturn:
+def refuse_name(setting: str, wanted: str, what: str, names: Iterable[str]) -> NoReturn:
     known = [leaf for leaf in _leaves(names) if not leaf.isdecimal()]
     raise SpecError(
         f'{setting}: "{wanted}" matches no {what}.{did_you_mean(wanted, known)} It has {", ".join(known)}.',
@@ -66,7 +66,7 @@ def targets(spec: Spec, model: Any) -> dict[str, Any]:
             f"{unfusable} cannot go with fused experts in target_modules. Leave one out.", unfusable
         )
     ends = sorted({name[name.index(f"{_EXPERTS}.") :] for name in parameters})
-    whole = all(name in parameters for name in fused if any(_ends(name, end) for end in ends))
+    whole = all(name in parameters for name in fused if any(ends_with(name, end) for end in ends))
     return {"target_modules": modules, "target_parameters": (ends if whole else parameters) or None}
 
 
@@ -78,13 +78,13 @@ def _named(spec: Spec, model: Any, fused: list[str], apart: list[str]) -> tuple[
     for target in spec.target_modules:
         if target == _EXPERTS and (fused or apart):
             modules, parameters = modules + apart, parameters + fused
-        elif any(_ends(name, target) for name in names):
+        elif any(ends_with(name, target) for name in names):
             modules.append(target)
-        elif found := [name for name in fused if _ends(name, target)]:
+        elif found := [name for name in fused if ends_with(name, target)]:
             parameters += found
         else:
             known = names + fused + [_EXPERTS] * bool(fused or apart)
-            _refuse("target_modules", target, f"linear layer of {spec.base_model}", known)
+            refuse_name("target_modules", target, f"linear layer of {spec.base_model}", known)
     return modules, parameters
 
 
@@ -92,7 +92,7 @@ def check_modules_to_save(spec: Spec, model: Any) -> None:
     names = [name for name, module in model.named_modules() if name and list(module.parameters())]
     for wanted in spec.modules_to_save:
         if not (found := [name for name in names if name.endswith(wanted)]):
-            _refuse("modules_to_save", wanted, f"module of {spec.base_model}", names)
+            refuse_name("modules_to_save", wanted, f"module of {spec.base_model}", names)
         within = (n for n in linear_layers(model) if any(f"{n}.".startswith(f"{each}.") for each in found))
         if spec.quantization != "none" and (layer := next(within, None)):
             raise SpecError(
@@ -114,4 +114,4 @@ def check_patterns(spec: Spec, adapted: list[str]) -> None:
     for setting in ("rank_pattern", "alpha_pattern"):
         for pattern, expression in zip(getattr(spec, setting), as_expressions(spec, setting), strict=True):
             if not any(re.fullmatch(rf"(.*\.)?{expression}", name) for name in adapted):
-                _refuse(setting, pattern, "module that the adapter goes on", adapted)
+                refuse_name(setting, pattern, "module that the adapter goes on", adapted)

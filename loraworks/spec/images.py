@@ -17,7 +17,9 @@ class ImageSpec(DataSpec):
     base_model_config: Name | None = None
     """For a single-file `base_model`: the diffusers folder or hub id that has its configuration and
     tokenizers. Without it, those of the public SD 1.5 or SDXL."""
-    resolution: Annotated[Literal["auto"] | _Side, expect('"auto" or a whole number from 8 to 4,096')] = "auto"
+    resolution: Annotated[Literal["auto"] | _Side, expect('"auto" or a whole number from 8 to 4,096')] = (
+        "auto"
+    )
     """Pictures are scaled to about this many pixels squared. `auto` is the model's own: 512, or 1,024."""
     max_aspect_ratio: Annotated[float, Field(ge=1, le=16), BeforeValidator(not_bool)] = 4
     """The longest bucket, as one side over the other. 1 crops every picture to a square."""
@@ -84,7 +86,14 @@ SHARED_WITH_IMAGES = frozenset(
         *("rank", "alpha", "target_modules", "lora_plus_ratio"),
         *("batch_size", "gradient_accumulation_steps", "num_epochs", "max_steps", "learning_rate"),
         *("lr_scheduler", "warmup_steps", "weight_decay", "betas", "epsilon", "max_grad_norm"),
-        *("device", "num_devices", "mixed_precision", "use_tf32", "use_gradient_checkpointing"),
+        *(
+            "device",
+            "num_devices",
+            "parallelism",
+            "mixed_precision",
+            "use_tf32",
+            "use_gradient_checkpointing",
+        ),
         *("use_8bit_optimizer", "memory_limit", "micro_batch_tokens", "fast_path"),
         *("eval_steps", "save_steps", "save_seconds", "save_total_limit", "load_best_model_at_end"),
         *("sample_prompts", "early_stopping", "report_to"),

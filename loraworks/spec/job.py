@@ -107,7 +107,7 @@ class Spec(ImageSpec):
     gradient_accumulation_steps: Count = 1
     """Multiplies `batch_size`. Neither affects memory: `micro_batch_tokens` does."""
     num_epochs: AutoPositive = "auto"
-    """Passes over the data. `auto` is 3; for images 100, within 500 to 3,000 steps."""
+    """Passes over the data. `auto` is 3; for images, 100 showings of each, in 500 to 3,000 steps."""
     max_steps: Count | None = None
     """The run's length in steps. It replaces `num_epochs`."""
     learning_rate: AutoPositive = "auto"

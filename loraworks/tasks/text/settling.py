@@ -8,6 +8,7 @@ from loraworks.errors import SpecError
 from loraworks.memory.census import Census
 from loraworks.models.adapter import attach_adapter
 from loraworks.models.base import skeleton
+from loraworks.models.kinds import refuse_image_settings
 from loraworks.models.targets import linear_layers
 from loraworks.models.vocabulary import architecture
 from loraworks.ranks.sharding import shardable
@@ -22,6 +23,7 @@ _NO_USE = {
 
 def check_model(spec: Spec, config: Any) -> Census:
     """Refuses what does not suit the model, with no weights, and counts its parameters."""
+    refuse_image_settings(spec)
     kind = architecture(config)
     what = f"{spec.base_model}, which is an {kind.replace('_', '-')}"
     base = skeleton(spec.base_model, config)

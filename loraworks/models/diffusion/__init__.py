@@ -1,0 +1,1 @@
+"""Stable Diffusion 1.x and XL: finding, loading and adapting them."""

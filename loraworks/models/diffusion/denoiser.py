@@ -1,0 +1,75 @@
+"""The UNet and what conditions it, the same for both families."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.resnet import ResnetBlock2D
+from transformers.models.clip.modeling_clip import CLIPEncoderLayer
+
+from loraworks.data.images.buckets import Fit
+from loraworks.models.base import checkpoint_first
+from loraworks.models.diffusion.layout import Layout
+
+# A UNet's blocks differ fifty-fold in what they keep. Every eighth block makes a layer, and those are alike.
+LAYERS = 8
+
+
+class Text(NamedTuple):
+    hidden: torch.Tensor  # [captions, tokens, width]
+    pooled: torch.Tensor  # [captions, width]; only SDXL reads it
+
+    def to(self, *where: Any) -> "Text":
+        return Text(self.hidden.to(*where), self.pooled.to(*where))
+
+    @classmethod
+    def joined(cls, texts: Sequence["Text"]) -> "Text":
+        return cls(*map(torch.cat, zip(*texts, strict=True)))
+
+
+def token_ids(tokenizers: Mapping[str, Any], captions: Sequence[str]) -> dict[str, torch.Tensor]:
+    return {
+        part: tokenizer(list(captions), padding="max_length", truncation=True, return_tensors="pt").input_ids
+        for part, tokenizer in tokenizers.items()
+    }
+
+
+def encode_text(layout: Layout, encoders: Any, ids: Mapping[str, torch.Tensor]) -> Text:
+    """SDXL reads the last layer but one of both encoders, and the second's projection of the whole."""
+    found = [
+        encoders[part](ids[part].to(encoders[part].device), output_hidden_states=layout.xl)
+        for part in layout.encoders
+    ]
+    if not layout.xl:
+        return Text(found[0].last_hidden_state, found[0].pooler_output)
+    return Text(torch.cat([each.hidden_states[-2] for each in found], -1), found[1].text_embeds)
+
+
+def framing(fit: Fit, flipped: bool = False) -> list[int]:
+    """SDXL's size and crop conditioning. Each pair has the vertical figure first."""
+    return [*fit.original[::-1], *fit.corner(flipped)[::-1], *fit.bucket[::-1]]
+
+
+def predict(
+    layout: Layout,
+    unet: Any,
+    noisy: torch.Tensor,
+    timesteps: torch.Tensor,
+    text: Text,
+    frames: list[list[int]],
+) -> torch.Tensor:
+    """[examples, channels, height, width], in fp32."""
+    device, dtype = unet.conv_in.weight.device, unet.conv_in.weight.dtype
+    text = text.to(device, dtype)
+    # The sizes stay in fp32: bf16 would round 3,024 to 3,008.
+    added = {"text_embeds": text.pooled, "time_ids": torch.tensor(frames, dtype=torch.float32).to(device)}
+    inputs = noisy.to(device, dtype), timesteps.to(device), text.hidden
+    return unet(*inputs, added_cond_kwargs=added if layout.xl else None).sample.float()
+
+
+def checkpoint_layers(model: torch.nn.Module, count: int) -> None:
+    kinds = ResnetBlock2D, BasicTransformerBlock, CLIPEncoderLayer
+    blocks = [module for kind in kinds for module in model.modules() if isinstance(module, kind)]
+    for layer in range(LAYERS):
+        checkpoint_first(blocks[layer::LAYERS], len(blocks) if layer < count else 0)

@@ -1,0 +1,1 @@
+"""Teaching Stable Diffusion from pictures."""

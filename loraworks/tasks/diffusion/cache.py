@@ -1,0 +1,131 @@
+"""What the autoencoder and frozen text encoders give, on disk, so that a step needs none of them.
+
+An entry is one safetensors file, named by FORMAT and a hash of the model and the input. Both are
+worked out in fp32, where SDXL's autoencoder gives no NaN, and so they serve every precision.
+"""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, save
+
+from loraworks.data.images.prepare import Picture
+from loraworks.data.token_cache import forget_unused
+from loraworks.errors import ModelError, StorageError, writing_to
+from loraworks.memory.meters import Meter
+from loraworks.models.diffusion.denoiser import Text, encode_text, token_ids
+from loraworks.models.diffusion.layout import Layout
+from loraworks.models.diffusion.parts import load_part
+from loraworks.paths import default_home
+
+FORMAT = 1
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Cache:
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._root = layout, default_home() / "cache" / "images"
+        self._model = hashlib.sha256(layout.identity().encode(errors="replace")).hexdigest()
+
+    def latent(self, picture: Picture, flipped: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mean and the deviation, each [channels, height, width], scaled as the UNet takes them."""
+        found = self._read(self._of_picture(picture, flipped))
+        return found["mean"], found["deviation"]
+
+    def text(self, caption: str) -> Text:
+        return Text(**self._read(self._path("text", caption)))
+
+    def fill_latents(
+        self, wanted: Iterable[tuple[Picture, bool]], meter: Meter, between: Callable[[], None]
+    ) -> int:
+        """Gives how many were not there already."""
+        layout = self._layout
+        autoencoder = cache(lambda: load_part(layout, "vae", meter.device, torch.float32))
+
+        def encoded(picture: Picture, flipped: bool) -> Tensors:
+            vae, pixels = autoencoder(), torch.from_numpy(np.array(picture.pixels())).permute(2, 0, 1)
+            pixels = (pixels.flip(-1) if flipped else pixels).contiguous().to(meter.device) / 127.5 - 1
+            found, scale = (
+                meter.capped(lambda: vae.encode(pixels[None]).latent_dist),
+                vae.config.scaling_factor,
+            )
+            if not found.mean.isfinite().all():
+                raise ModelError(
+                    f'The autoencoder of base_model "{layout.name}" gives NaN for {picture.place}, even in '
+                    "fp32. Use a checkpoint whose autoencoder is sound.",
+                    "base_model",
+                )
+            return {"mean": found.mean[0] * scale, "deviation": found.std[0] * scale}
+
+        return self._fill({self._of_picture(*each): each for each in wanted}, encoded, between)
+
+    def fill_texts(
+        self,
+        captions: Iterable[str],
+        tokenizers: Mapping[str, Any],
+        meter: Meter,
+        between: Callable[[], None],
+    ) -> int:
+        layout = self._layout
+        encoders = cache(
+            lambda: {p: load_part(layout, p, meter.device, torch.float32) for p in layout.encoders}
+        )
+
+        def encoded(caption: str) -> Tensors:
+            ids, loaded = token_ids(tokenizers, [caption]), encoders()
+            return meter.capped(lambda: encode_text(layout, loaded, ids))._asdict()
+
+        return self._fill({self._path("text", each): (each,) for each in captions}, encoded, between)
+
+    @torch.no_grad()
+    def _fill(
+        self, wanted: Mapping[Path, Any], make: Callable[..., Tensors], between: Callable[[], None]
+    ) -> int:
+        """One at a time, since an entry must not depend on what it shared a batch with."""
+        made = 0
+        with writing_to(self._root):
+            self._root.mkdir(parents=True, exist_ok=True)
+            forget_unused(self._root)
+            for path, arguments in wanted.items():
+                between()
+                if not _is_whole(path):
+                    content = save({name: t.cpu().contiguous() for name, t in make(*arguments).items()})
+                    partial = path.with_name(f"partial-{secrets.token_hex(8)}")
+                    partial.write_bytes(content)
+                    partial.replace(path)
+                    made += 1
+        return made
+
+    def _of_picture(self, picture: Picture, flipped: bool) -> Path:
+        return self._path("latent", picture.digest, picture.fit.bucket, flipped)
+
+    def _path(self, *key: object) -> Path:
+        digest = hashlib.sha256(ascii((self._model, key)).encode()).hexdigest()[:32]
+        return self._root / f"v{FORMAT}-{digest}.safetensors"
+
+    def _read(self, path: Path) -> Tensors:
+        try:
+            os.utime(path)  # or a job that runs for weeks would have it forgotten
+            return load(path.read_bytes())
+        except (OSError, SafetensorError):
+            raise StorageError(
+                f"{path} was removed or damaged while the job ran. Start it again; it goes on from its last "
+                "checkpoint."
+            ) from None
+
+
+def _is_whole(path: Path) -> bool:
+    with suppress(OSError, SafetensorError), safe_open(path, "numpy"):
+        os.utime(path)
+        return True
+    return False

@@ -1,0 +1,99 @@
+"""Which picture an example's number means, and all that is random about showing it."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from loraworks.data.images.buckets import Fit
+from loraworks.data.images.prepare import Picture, Pictures
+from loraworks.data.order import scramble
+from loraworks.spec import Spec
+
+PICTURES, PRIOR = "pictures", "prior"  # the terms of the loss
+HELD_OUT_LEVELS = 4  # of noise, evenly spaced, at which each held-out picture is measured
+
+
+@dataclass(frozen=True)
+class Example:
+    number: int
+    picture: Picture | None  # None is a class picture that the base draws
+    fit: Fit
+    caption: str
+    term: str = PICTURES
+    level: float | None = None  # a held-out example's timestep, as a share of all
+
+
+class Examples:
+    """Numbers run through each repeat of each training picture, the held-out levels, and the class."""
+
+    def __init__(self, spec: Spec, data: Pictures, square: Fit) -> None:
+        self._spec, self._data, self._square = spec, data, square
+        self._ends = np.cumsum([each.repeats for each in data.train])
+        self.train = range(int(self._ends[-1]))
+        self.held_out = range(self.train.stop, self.train.stop + HELD_OUT_LEVELS * len(data.held_out))
+        classed = (len(data.of_class) or spec.num_class_images) if spec.class_prompt else 0
+        self.of_class = range(self.held_out.stop, self.held_out.stop + classed)
+        self.to_draw = range(0) if data.of_class else self.of_class
+        self._class_order = np.argsort(scramble(np.arange(classed), spec.seed))
+
+    def __getitem__(self, number: int) -> Example:
+        data = self._data
+        if number in self.to_draw:
+            return Example(number, None, self._square, str(self._spec.class_prompt), PRIOR)
+        if number in self.of_class:
+            picture = data.of_class[number - self.of_class.start]
+            return Example(number, picture, picture.fit, picture.caption, PRIOR)
+        if number in self.held_out:
+            index, level = divmod(number - self.held_out.start, HELD_OUT_LEVELS)
+            picture = data.held_out[index]
+            return Example(
+                number, picture, picture.fit, picture.caption, level=(level + 0.5) / HELD_OUT_LEVELS
+            )
+        picture = data.train[int(np.searchsorted(self._ends, number, "right"))]
+        return Example(number, picture, picture.fit, picture.caption)
+
+    def class_numbers(self, first: int, count: int) -> Sequence[int]:
+        """The class pictures are gone through in turn, whatever they are shown with."""
+        order = self._class_order
+        return [self.of_class[order[(first + i) % len(order)]] for i in range(count if len(order) else 0)]
+
+    def largest(self) -> Example:
+        """As a training picture, since the class may be yet to draw."""
+        fits = [each.fit for each in (*self._data.train, *self._data.of_class)]
+        fit = max(
+            fits + [self._square] * bool(self.to_draw), key=lambda each: each.bucket[0] * each.bucket[1]
+        )
+        return Example(0, None, fit, self._data.train[0].caption)
+
+
+def generator(*seeds: object) -> torch.Generator:
+    """On the CPU, so that every device sees the same noise."""
+    digest = hashlib.blake2b("/".join(map(str, seeds)).encode(), digest_size=7).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest))
+
+
+class Draw(NamedTuple):
+    """A function of the seed, the step and the example alone, so no split and no resume changes it."""
+
+    flipped: bool
+    uncaptioned: bool
+    timestep: int
+    jitter: torch.Tensor  # picks a latent from the autoencoder's distribution
+    noise: torch.Tensor  # [channels, height, width]
+
+    @classmethod
+    def of(
+        cls, spec: Spec, example: Example, step: int | None, shape: Sequence[int], timesteps: int
+    ) -> "Draw":
+        random = generator(spec.seed, step, example.number)
+        flip, drop, level = torch.rand(3, generator=random).tolist()
+        jitter, noise = torch.randn(2, *shape, generator=random)
+        if example.level is not None:
+            return cls(False, False, int(example.level * timesteps), jitter, noise)
+        noise += spec.noise_offset * torch.randn(shape[0], 1, 1, generator=random)
+        flipped = spec.random_flip and flip < 0.5 and example.picture is not None
+        return cls(flipped, drop < spec.caption_dropout, int(level * timesteps), jitter, noise)

@@ -1,0 +1,105 @@
+"""Drawing pictures, and keeping a run's samples."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from loraworks import outputs
+from loraworks.data.images.buckets import Fit
+from loraworks.memory.exhaustion import unless_out_of_memory
+from loraworks.memory.meters import Meter
+from loraworks.models.diffusion.denoiser import Text, framing, predict
+from loraworks.models.diffusion.layout import Layout
+from loraworks.models.diffusion.parts import load_part, noise_schedule
+from loraworks.spec import Spec
+
+FORMAT = 1
+_INDEX = f"{outputs.SAMPLES}/index.json"
+_TILE_LATENTS = 32
+
+
+@torch.no_grad()
+def denoised(
+    spec: Spec,
+    layout: Layout,
+    unet: Any,
+    text: Callable[[str], Text],
+    prompt: str,
+    fit: Fit,
+    noise: torch.Tensor,
+) -> torch.Tensor:
+    """A latent, from noise of its shape. A pass has one picture, so it fits wherever training does."""
+    schedule, guidance = noise_schedule(layout), spec.sample_guidance_scale
+    schedule.set_timesteps(min(spec.sample_inference_steps, schedule.config.num_train_timesteps))
+    latent, wanted, frames = noise[None].to(unet.device), text(prompt), [framing(fit)]
+    nothing = Text(*map(torch.zeros_like, wanted)) if layout.zeros_for_no_prompt else text("")
+    for timestep in schedule.timesteps:
+        found = predict(layout, unet, latent, timestep[None], wanted, frames)
+        if guidance > 1:
+            found = predict(layout, unet, latent, timestep[None], nothing, frames).lerp(found, guidance)
+        latent = schedule.step(found, timestep, latent).prev_sample
+    return latent[0].cpu()
+
+
+@torch.no_grad()
+def decoded(layout: Layout, latents: list[torch.Tensor], meter: Meter) -> list[Image.Image] | None:
+    """In tiles if a whole picture does not fit, and None if those do not either."""
+
+    def decode(tiled: bool) -> list[Image.Image]:
+        meter.release()
+        vae = load_part(layout, "vae", meter.device, torch.float32)
+        vae.use_tiling, vae.tile_latent_min_size = tiled, _TILE_LATENTS
+        vae.tile_sample_min_size = _TILE_LATENTS * layout.pixels_per_latent
+
+        def picture(latent: torch.Tensor) -> Image.Image:
+            pixels = vae.decode(latent[None].to(meter.device) / vae.config.scaling_factor).sample[0]
+            levels = ((pixels.nan_to_num() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+            return Image.fromarray(levels.permute(1, 2, 0).contiguous().cpu().numpy())
+
+        return meter.capped(lambda: [picture(latent) for latent in latents])
+
+    pictures = unless_out_of_memory(lambda: decode(False)) or unless_out_of_memory(lambda: decode(True))
+    meter.release()
+    return pictures
+
+
+class Gallery:
+    """`samples/` in a run's output."""
+
+    def __init__(self, output: Path) -> None:
+        self._output = output
+        self._entries: list[dict[str, Any]] = []
+        with suppress(OSError, ValueError, KeyError):
+            listed = json.loads((output / _INDEX).read_bytes())["samples"]
+            self._entries = [entry for entry in listed if (output / entry["path"]).exists()]
+
+    def path(self, step: int, prompt: str) -> str | None:
+        return next((e["path"] for e in self._entries if (e["step"], e["prompt"]) == (step, prompt)), None)
+
+    def forget_from(self, step: int) -> None:
+        """An earlier attempt may have got further than its last checkpoint."""
+        for later in {entry["step"] for entry in self._entries if entry["step"] >= step}:
+            outputs.remove(self._output / _folder(later))
+        self._entries = [entry for entry in self._entries if entry["step"] < step]
+
+    def add(self, step: int, seed: int, pictures: dict[str, Image.Image]) -> None:
+        entries = [entry for entry in self._entries if entry["step"] != step]
+        (self._output / outputs.SAMPLES).mkdir(exist_ok=True)
+        with outputs.published(self._output / _folder(step)) as folder:
+            folder.mkdir()
+            for number, (prompt, picture) in enumerate(pictures.items(), 1):
+                picture.save(folder / f"{number}.png")
+                entries.append(
+                    {"step": step, "prompt": prompt, "seed": seed, "path": f"{_folder(step)}/{number}.png"}
+                )
+        self._entries = sorted(entries, key=lambda entry: entry["step"])
+        outputs.write_json(self._output / _INDEX, {"format_version": FORMAT, "samples": self._entries})
+
+
+def _folder(step: int) -> str:
+    return f"{outputs.SAMPLES}/step-{step:06}"
