@@ -94,7 +94,7 @@ def album_readers(
 
 
 def has_pictures(spec: ImageSpec, uploads: Uploads, without: Container[str | None] = ()) -> bool:
-    """Whether any of the datasets, but for the uploads `without`, is a folder or a zip with a picture in it."""
+    """Whether a dataset, but for the uploads `without`, is a folder or a zip with a picture in it."""
     with suppress(DataError):
         return any(reader.album.pictures for reader in album_readers(spec, uploads, without))
     return False

@@ -84,8 +84,9 @@ def find_layout(spec: Spec, *, to_train: bool) -> Layout:
         found = _of_pipeline(spec.base_model_config or family, to_train)
     except ModelError as error:
         raise ModelError(
-            f'base_model "{name}" is a single file, so its configuration and tokenizers come from a diffusers '
-            f"folder or hub id, which base_model_config names. {error.message.replace('base_model', 'That of')}",
+            f'base_model "{name}" is a single file, so its configuration and tokenizers come from the '
+            "diffusers folder or hub id in base_model_config, or else from the public model. "
+            + error.message.replace("base_model", "The model"),
             "base_model_config",
         ) from None
     if found.family != family:

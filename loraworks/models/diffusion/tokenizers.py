@@ -20,7 +20,7 @@ def load_tokenizers(layout: Layout) -> dict[str, Any]:
         files = [layout.folder / part / name for name in ("vocab.json", "tokenizer.json") if layout.folder]
         if not any(file.exists() for file in files):
             raise ModelError(
-                f'base_model "{layout.name}" has no {part}/ folder with a vocabulary. Save the whole pipeline.',
+                f'base_model "{layout.name}" has no {part}/ with a vocabulary. Save the whole pipeline.',
                 "base_model",
             )
         with loading(layout.name, part):

@@ -73,7 +73,10 @@ class Sizing:
 
     def _peak(self, dtype: torch.dtype, checkpointed: int) -> int:
         for parameter in self._model.parameters():
-            parameter.data = parameter.data if parameter.requires_grad else parameter.data.to(dtype)
+            if parameter.requires_grad:
+                parameter.grad = torch.empty_like(parameter)  # beforehand, since the census counts it
+            else:
+                parameter.data = parameter.data.to(dtype)
         with AsFlash(), Tally() as tally:
             self._pass(checkpointed)
         return tally.peak
@@ -96,5 +99,4 @@ class Sizing:
             )
         if self._spec.train_text_encoder:
             text = encode_text(layout, model, dict.fromkeys(layout.encoders, ids.long()))
-        # Gradients that are there already are not counted again: the census has them.
         predict(layout, model["unet"], noisy, timesteps, text, [framing(self._fit)]).sum().backward()
