@@ -13,7 +13,7 @@ def base(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def job(base, tmp_path_factory):
-    """A short fp32 run on pictures of three shapes, with all that is random turned on and its split pinned."""
+    """A short fp32 run on three buckets, with all that is random turned on and its split pinned."""
     sizes = [(32, 32), (48, 24), (32, 32), (40, 60), (32, 32), (48, 24), (64, 64)]
     return {
         "base_model": base("xl"),

@@ -15,7 +15,7 @@ from tests.service import Service, eventually
 pytestmark = pytest.mark.recipes
 
 KINDS = {"t5": "t5", "classifier": "bert", "experts": "olmoe"}
-RECIPES = sorted({path.stem for path in Path("examples").glob("*.yaml")} - {"ferry", "qlora_32b"})
+RECIPES = sorted({path.stem for path in Path("examples").glob("*.yaml")} - {"ferry", "images", "qlora_32b"})
 PINNED = {
     "device": "cpu",
     "mixed_precision": "no",
