@@ -76,7 +76,11 @@ def ours(spec: Mapping[str, Any], **environment: str) -> Run:
 
 
 def peer(job: Mapping[str, Any], **environment: str) -> Run:
-    return _run([sys.executable, str(Path(__file__).with_name("peer.py")), "JOB"], job, environment)
+    return script("peer.py", job, **environment)
+
+
+def script(name: str, job: Mapping[str, Any], **environment: str) -> Run:
+    return _run([sys.executable, str(Path(__file__).with_name(name)), "JOB"], job, environment)
 
 
 def plan(spec: Mapping[str, Any], *flags: str) -> dict[str, Any]:

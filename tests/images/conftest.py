@@ -1,8 +1,11 @@
+import gc
 from functools import cache
 
 import pytest
 
 from tests.images import studio
+
+gc.freeze()  # diffusers, as `import_everything` has done for the rest
 
 
 @pytest.fixture(scope="session")

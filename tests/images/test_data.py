@@ -116,11 +116,9 @@ def test_a_zip_from_a_mac_reads_as_its_folder(tmp_path):
         ({"a.txt": "one", "b.txt": " "}, {"instance_prompt": "any"}, ["one", "any"]),
         ({"metadata.csv": 'file_name;text\r\na.png;"x; y"\r\n./B.png;007\r\n'}, {}, ["x; y", "007"]),
         (
-            {
-                "metadata.jsonl": '{"file_name": "b.png", "said": "two"}\n{"file_name": "a.png", "said": "one"}'
-            },
+            {"metadata.jsonl": '{"file_name": "b.png", "said": "2"}\n{"file_name": "a.png", "said": "1"}'},
             {"columns": {"text": "said"}},
-            ["one", "two"],
+            ["1", "2"],
         ),
         ({"a.txt": "an SKS toy", "b.txt": "tasks"}, {"trigger_word": "sks"}, ["an SKS toy", "sks, tasks"]),
         ({}, {"trigger_word": "sks"}, ["sks", "sks"]),

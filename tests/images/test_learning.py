@@ -79,9 +79,7 @@ def test_held_out_loss_falls_and_samples_move_to_the_new_shape(tmp_path):
         studio.shape(kind, "blue", (SIDE, SIDE), seed) for kind in ("circle", "square") for seed in range(30)
     ]
     before, after = (distance(report["samples"][0][when], targets) for when in ("before", "after"))
-    print(
-        f"held-out loss {report['eval_loss_before']:.3f} to {report['eval_loss_after']:.3f}; {before=} {after=}"
-    )
+    print("Held-out loss", report["eval_loss_before"], report["eval_loss_after"], "distance", before, after)
     assert report["eval_loss_after"] < 0.6 * report["eval_loss_before"]
     assert after < 0.6 * before
     assert after < distance(report["samples"][0]["after"], old)

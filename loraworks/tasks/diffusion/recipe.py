@@ -107,8 +107,8 @@ class DiffusionRecipe(Recipe):
         if not spec.train_text_encoder:
             fills["text"] = partial(job.cache.fill_texts, captions, job.tokenizers, meter, between)
         for kind, fill in fills.items():
-            made = unless_out_of_memory(fill)
-            meter.release()
+            if (made := unless_out_of_memory(fill)) != 0:
+                meter.release()
             if made is None:
                 parts = layout.encoders if kind == "text" else ["vae"]
                 numbers = sum(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,6 @@ def decoded(layout: Layout, latents: list[torch.Tensor], meter: Meter) -> list[I
     """In tiles if a whole picture does not fit, and None if those do not either."""
 
     def decode(tiled: bool) -> list[Image.Image]:
-        meter.release()
         vae = load_part(layout, "vae", meter.device, torch.float32)
         vae.use_tiling, vae.tile_latent_min_size = tiled, _TILE_LATENTS
         vae.tile_sample_min_size = _TILE_LATENTS * layout.pixels_per_latent
@@ -63,9 +63,12 @@ def decoded(layout: Layout, latents: list[torch.Tensor], meter: Meter) -> list[I
 
         return meter.capped(lambda: [picture(latent) for latent in latents])
 
-    pictures = unless_out_of_memory(lambda: decode(False)) or unless_out_of_memory(lambda: decode(True))
-    meter.release()
-    return pictures
+    for tiled in (False, True):
+        pictures = unless_out_of_memory(partial(decode, tiled))
+        meter.release()
+        if pictures:
+            return pictures
+    return None
 
 
 class Gallery:

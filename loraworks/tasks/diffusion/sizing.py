@@ -99,4 +99,7 @@ class Sizing:
             )
         if self._spec.train_text_encoder:
             text = encode_text(layout, model, dict.fromkeys(layout.encoders, ids.long()))
-        predict(layout, model["unet"], noisy, timesteps, text, [framing(self._fit)]).sum().backward()
+        # A tensor's own `backward` would turn `AsFlash` off for the layers that are recomputed.
+        torch.autograd.backward(
+            predict(layout, model["unet"], noisy, timesteps, text, [framing(self._fit)]).sum()
+        )
