@@ -86,9 +86,8 @@ def main() -> None:
     print("| trainer | seconds a step | times the first | peak MiB | whole job, s |\n|---|---|---|---|---|")
     for name, run in found.items():
         ratio = statistics.median(run.seconds) / statistics.median(found["loraworks"].seconds)
-        print(
-            f"| {name} | {runs.spread(run.seconds)} | {ratio:.2f} | {run.peak_bytes >> 20:,} | {run.whole_seconds:.0f} |"
-        )
+        figures = runs.spread(run.seconds), f"{ratio:.2f}", f"{run.peak_bytes >> 20:,}"
+        print(f"| {name} | {' | '.join(figures)} | {run.whole_seconds:.0f} |")
 
 
 if __name__ == "__main__":

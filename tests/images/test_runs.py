@@ -26,7 +26,7 @@ def samples(output):
 def assert_alike(one, other):
     """To rounding, which Adam enlarges where a gradient is nearly zero."""
     for name in ("loss", "grad_norm", "eval_loss"):
-        found, expected = ([line.get(name) for line in without_timing(output)] for output in (one, other))
+        found, expected = ([line.get(name, 0) for line in without_timing(output)] for output in (one, other))
         assert found == pytest.approx(expected, rel=2e-4)
     found, expected = (
         torch.cat([t.flatten() for name, t in sorted(adapter(output).items()) if "lora_up" in name])
