@@ -16,7 +16,6 @@ from app.projects import progress
 from app.projects.copies import copied_bytes, copy_datasets, discard
 from app.store import chores, inputs, jobs
 from app.store.tables import Job, Project
-from loraworks import outputs
 from loraworks.errors import ConflictError, InputError, NotFoundError, QuotaError, SpecError, StorageError
 from loraworks.export.merge_options import check_mergeable
 from loraworks.spec import Spec
@@ -54,11 +53,7 @@ def _trained(context: Context, project_id: str) -> dict[str, Any]:
         raise ConflictError(
             f"The project has no result yet: its status is {project.job.state}. Try when it has completed."
         )
-    if context.storage.size(f"{projects.output_place(project)}/{outputs.CONTACT_SHEET}") is not None:
-        raise ConflictError(
-            "Evaluations and merges are for language models, and this project is on Stable Diffusion. Its "
-            f"samples and {outputs.SINGLE_FILE} are among its artifacts."
-        )
+    inputs.refuse_if_on_pictures(context.storage, project)
     return project.spec | {"num_devices": 1, "parallelism": "auto"}
 
 

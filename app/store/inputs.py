@@ -10,7 +10,7 @@ from app.store.storage import Storage
 from app.store.tables import Dataset, Job, Project
 from loraworks import outputs
 from loraworks import spec as specs
-from loraworks.errors import SpecError, StorageError
+from loraworks.errors import ConflictError, SpecError, StorageError
 from loraworks.spec import Spec
 
 # The settings, by how their names start, whose paths a kind of job never opens. They may be long gone.
@@ -82,8 +82,18 @@ def source_of(session: Session, job: Job, spec: Spec) -> Project | None:
     return initial_project(session, spec)
 
 
+def refuse_if_on_pictures(storage: Storage, project: Project) -> None:
+    """Of a completed project. A hub id does not say what it is, but what the run wrote does."""
+    if storage.size(places.of_project(project.id, str(project.job.folder), outputs.CONTACT_SHEET)):
+        raise ConflictError(
+            f"{project.id} is on Stable Diffusion, and only a language model's result can be evaluated, "
+            f"merged or trained further. Its samples and {outputs.SINGLE_FILE} are among its artifacts."
+        )
+
+
 def fetch_export(storage: Storage, project: Project, scratch: Path) -> Path:
     """A copy of a completed project's adapter or model."""
+    refuse_if_on_pictures(storage, project)
     inner = outputs.MODEL if project.spec["method"] == "full" else outputs.ADAPTER
     place = places.of_project(project.id, str(project.job.folder), inner)
     if not (names := storage.sizes(place)):

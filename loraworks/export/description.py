@@ -74,7 +74,8 @@ class Description(BaseModel):
     def read(cls, folder: Path) -> Self:
         if not (found := cls.find(Path(folder).expanduser())):
             raise ModelError(
-                f"{folder} has no {outputs.DESCRIPTION}. Name the output folder of a finished run."
+                f"{folder} has no {outputs.DESCRIPTION}. Name the output folder of a finished run on a "
+                "language model."
             )
         return found
 
