@@ -68,8 +68,12 @@ def predict(
     return unet(*inputs, added_cond_kwargs=added if layout.xl else None).sample.float()
 
 
-def checkpoint_layers(model: torch.nn.Module, count: int) -> None:
+def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     kinds = ResnetBlock2D, BasicTransformerBlock, CLIPEncoderLayer
-    blocks = [module for kind in kinds for module in model.modules() if isinstance(module, kind)]
+    return [module for kind in kinds for module in model.modules() if isinstance(module, kind)]
+
+
+def checkpoint_layers(model: torch.nn.Module, count: int) -> None:
+    blocks = blocks_of(model)
     for layer in range(LAYERS):
         checkpoint_first(blocks[layer::LAYERS], len(blocks) if layer < count else 0)

@@ -49,7 +49,7 @@ class DiffusionRecipe(Recipe):
         self.spec = spec = spec.model_copy(update={"sample_steps": every, "sample_prompts": prompts})
 
         self._sizing = sizing = Sizing(spec, layout, examples.largest().fit)
-        self.census, self.fingerprint = sizing.census(), data.fingerprint
+        self.census, self.fingerprint = sizing.census, data.fingerprint
         self.trained_on, self.held_out = len(examples.train), list(examples.held_out)
         self.data_report = report_on(layout, data)
         self.data_files = {outputs.CONTACT_SHEET: contact_sheet_of(self.data_report)}
@@ -66,7 +66,7 @@ class DiffusionRecipe(Recipe):
 
     def longest(self, dtype: torch.dtype) -> tuple[Activations, int]:
         tokens = self._length(self._examples.largest())
-        return self._sizing.activations(dtype, tokens, traced=True), tokens
+        return self._sizing.activations(dtype, tokens), tokens
 
     def _length(self, example: Example) -> int:
         return self._sizing.tokens(example.fit)
@@ -84,11 +84,11 @@ class DiffusionRecipe(Recipe):
             per_step=self.order.per_step,
             steps=self.order.total_steps,
             mean_length=self.mean_length,
-            flops=self._sizing.flops(),
+            flops=self._sizing.flops(dtype),
             length=self._length,
             cost=cost,
             shortened=lambda example, length: example,
-            traced=lambda piece: self._sizing.activations(dtype, cost(piece), traced=True),
+            traced=lambda piece: self._sizing.activations(dtype, cost(piece)),
             notes=[*self.notes, *[decoding] * bool(self.spec.sample_steps)],
         )
 

@@ -1,24 +1,43 @@
-"""What a pass through a UNet takes, found on tensors that have shapes and no data."""
+"""What a pass through a UNet takes, found by a forward pass on tensors that have shapes and no data."""
 
 import math
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from diffusers import Transformer2DModel
+from torch.utils.flop_counter import flop_registry
 
 from loraworks.data.images.buckets import Fit
 from loraworks.fast.lora import set_fused
 from loraworks.memory.activations import Activations, AsFlash, Tally
 from loraworks.memory.census import Census
 from loraworks.models.diffusion.adapter import attach_adapters, trained_parts
-from loraworks.models.diffusion.denoiser import LAYERS, Text, checkpoint_layers, encode_text, framing, predict
+from loraworks.models.diffusion.denoiser import LAYERS, Text, blocks_of, encode_text, framing, predict
 from loraworks.models.diffusion.layout import Layout
 from loraworks.models.diffusion.parts import skeleton
 from loraworks.spec import Spec
 
-# Numbers kept for each of a transformer block's, where a trace gives about half as many.
-_GENEROUSLY = 120
+
+class _Counting(Tally):
+    """Also counts arithmetic, forward and backward. A frozen weight needs no gradient of its own."""
+
+    flops, times = 0.0, 1
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(function, types, args, kwargs)
+        if function is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
+            self.flops += self.times * 14 * args[0].numel() * args[1].shape[-2]
+        elif count := flop_registry.get(function.overloadpacket):
+            self.flops += self.times * 2 * count(*args, **kwargs or {}, out_val=result)
+        return result
+
+
+@dataclass(frozen=True)
+class _Trace:
+    whole: int  # bytes at the peak, with no block checkpointed
+    checkpointed: int  # and with all
+    flops: float
 
 
 class Sizing:
@@ -26,7 +45,23 @@ class Sizing:
 
     def __init__(self, spec: Spec, layout: Layout, fit: Fit) -> None:
         self._spec, self._layout, self._fit = spec, layout, fit
-        self._traces: dict[torch.dtype, tuple[int, int]] = {}
+        self._traces: dict[torch.dtype, _Trace] = {}
+        parts = {part: skeleton(layout, part, torch.float32) for part in trained_parts(spec, layout)}
+        self._model = model = torch.nn.ModuleDict(parts)
+        with torch.random.fork_rng([]):
+            attach_adapters(spec, layout, model)
+        parameters = list(model.parameters())
+        self.census = Census(
+            *(sum(p.numel() for p in parameters if p.requires_grad == on) for on in (False, True))
+        )
+        # SDXL has rows of ten equal blocks. The first stands for them all, which is six times as quick.
+        self._times: dict[torch.nn.Module, int] = {}
+        for row in [
+            module.transformer_blocks for module in model.modules() if isinstance(module, Transformer2DModel)
+        ]:
+            self._times[row[0]] = len(row)
+            del row[1:]
+        set_fused(model, spec.fast_path)
 
     def shape(self, fit: Fit) -> tuple[int, int, int]:
         width, height = (side // self._layout.pixels_per_latent for side in fit.bucket)
@@ -35,71 +70,53 @@ class Sizing:
     def tokens(self, fit: Fit) -> int:
         return math.prod(self.shape(fit)[1:])
 
-    @cached_property
-    def _model(self) -> Any:
-        spec, layout = self._spec, self._layout
-        model = torch.nn.ModuleDict(
-            {p: skeleton(layout, p, torch.float32) for p in trained_parts(spec, layout)}
-        )
-        with torch.random.fork_rng([]):
-            attach_adapters(spec, layout, model)
-        set_fused(model, spec.fast_path)
-        return model
-
-    def census(self) -> Census:
-        parameters = list(self._model.parameters())
-        return Census(*(sum(p.numel() for p in parameters if p.requires_grad == on) for on in (False, True)))
-
-    def activations(self, dtype: torch.dtype, tokens: int, *, traced: bool) -> Activations:
+    def activations(self, dtype: torch.dtype, tokens: int) -> Activations:
         """Every example keeps its own, so a pass takes as much more as it has more tokens."""
-        if traced and dtype not in self._traces:
-            self._traces[dtype] = self._peak(dtype, 0), self._peak(dtype, LAYERS)
-        most, least = self._traces.get(dtype) or (self._generously(dtype),) * 2
-        share = tokens / self.tokens(self._fit)
-        kept = int(share * max(0, most - least) / (LAYERS - 1))
-        return Activations(LAYERS, kept, 0, int(share * least) - kept, dtype in self._traces)
+        trace, share = self._trace(dtype), tokens / self.tokens(self._fit)
+        kept = int(share * max(0, trace.whole - trace.checkpointed) / (LAYERS - 1))
+        return Activations(LAYERS, kept, 0, int(share * trace.checkpointed) - kept, traced=True)
 
-    def flops(self) -> float:
-        """For a token, forward and backward."""
-        with FlopCounterMode(display=False) as counter:
-            self._pass(0)
-        return counter.get_total_flops() / self.tokens(self._fit)
+    def flops(self, dtype: torch.dtype) -> float:
+        """For a token."""
+        return self._trace(dtype).flops / self.tokens(self._fit)
 
-    def _generously(self, dtype: torch.dtype) -> int:
-        """As if no block were smaller than the first, which has most tokens."""
-        widest = self._layout.configs["unet"]["block_out_channels"][0] * max(77, self.tokens(self._fit))
-        blocks = sum(name.endswith((".norm1", ".layer_norm1")) for name, _ in self._model.named_modules())
-        return _GENEROUSLY * widest * blocks * dtype.itemsize // 4
+    def _trace(self, dtype: torch.dtype) -> _Trace:
+        if dtype in self._traces:
+            return self._traces[dtype]
+        tally, before = _Counting(), list[int]()
+        blocks: list[tuple[int, int, int]] = []  # how many, what each keeps, and the size of its output
 
-    def _peak(self, dtype: torch.dtype, checkpointed: int) -> int:
-        for parameter in self._model.parameters():
-            if parameter.requires_grad:
-                parameter.grad = torch.empty_like(parameter)  # beforehand, since the census counts it
-            else:
-                parameter.data = parameter.data.to(dtype)
-        with AsFlash(), Tally() as tally:
-            self._pass(checkpointed)
-        return tally.peak
+        def enter(block: Any, inputs: Any) -> None:
+            before.append(tally.now)
+            tally.times = self._times.get(block, 1)
 
-    @torch.enable_grad()
-    def _pass(self, checkpointed: int) -> None:
-        layout, model = self._layout, self._model
-        checkpoint_layers(model, checkpointed)
+        def leave(block: Any, inputs: Any, output: torch.Tensor) -> None:
+            blocks.append((tally.times, tally.now - before.pop(), output.nbytes))
+            tally.times = 1
+
+        for parameter in (each for each in self._model.parameters() if not each.requires_grad):
+            parameter.data = parameter.data.to(dtype)
+        hooks = [block.register_forward_pre_hook(enter) for block in blocks_of(self._model)]
+        hooks += [block.register_forward_hook(leave) for block in blocks_of(self._model)]
+        with torch.enable_grad(), AsFlash(), tally:
+            output = self._forward()
+            between = tally.now - output.nbytes - sum(kept for _, kept, _ in blocks)
+        for hook in hooks:
+            hook.remove()
+        # A block's backward pass takes about as much again as the block has kept.
+        largest = max(kept for _, kept, _ in blocks)
+        whole = between + sum(times * kept for times, kept, _ in blocks) + largest
+        checkpointed = between + sum(times * size for times, _, size in blocks) + 2 * largest
+        return self._traces.setdefault(dtype, _Trace(whole, checkpointed, tally.flops))
+
+    def _forward(self) -> torch.Tensor:
+        layout, unet = self._layout, self._model["unet"]
         last = layout.configs[layout.encoders[-1]]
-        tokens = last.get("max_position_embeddings", 77)
+        tokens, width = last.get("max_position_embeddings", 77), unet.config.cross_attention_dim
         with torch.device("meta"):
-            noisy, timesteps, ids = (
-                torch.empty(1, *self.shape(self._fit)),
-                torch.empty(1),
-                torch.empty(1, tokens),
-            )
-            text = Text(
-                torch.empty(1, tokens, model["unet"].config.cross_attention_dim),
-                torch.empty(1, last.get("projection_dim", 512)),
-            )
+            noisy, timesteps = torch.empty(1, *self.shape(self._fit)), torch.empty(1)
+            ids = torch.empty(1, tokens, dtype=torch.long)
+            text = Text(torch.empty(1, tokens, width), torch.empty(1, last.get("projection_dim", 512)))
         if self._spec.train_text_encoder:
-            text = encode_text(layout, model, dict.fromkeys(layout.encoders, ids.long()))
-        # A tensor's own `backward` would turn `AsFlash` off for the layers that are recomputed.
-        torch.autograd.backward(
-            predict(layout, model["unet"], noisy, timesteps, text, [framing(self._fit)]).sum()
-        )
+            text = encode_text(layout, self._model, dict.fromkeys(layout.encoders, ids))
+        return predict(layout, unet, noisy, timesteps, text, [framing(self._fit)])

@@ -88,7 +88,7 @@ class DiffusionTask(Task):
         return list(buckets.values())
 
     def activations(self, examples: Sequence[Example], *, traced: bool) -> Activations:
-        return self._job.sizing.activations(self.dtype, self.cost(examples), traced=traced)
+        return self._job.sizing.activations(self.dtype, self.cost(examples))
 
     def counts(self, examples: Sequence[Example]) -> dict[str, int]:
         found = Counter(example.term for example in examples)
