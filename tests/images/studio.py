@@ -88,11 +88,8 @@ def shape(kind="circle", colour="red", size=(32, 32), seed=0, ground="white"):
     chance, picture = random.Random(seed), Image.new("RGB", size, ground)
     x, y = (side * chance.uniform(0.42, 0.58) for side in size)
     r, pen = min(size) * chance.uniform(0.28, 0.36), ImageDraw.Draw(picture)
-    if kind == "cross":
-        pen.rectangle((x - r, y - r / 3, x + r, y + r / 3), colour)
-        pen.rectangle((x - r / 3, y - r, x + r / 3, y + r), colour)
-    else:
-        {"circle": pen.ellipse, "square": pen.rectangle}[kind]((x - r, y - r, x + r, y + r), colour)
+    wide, high = (1.2 * r, r / 2) if kind == "bar" else (r, r)
+    (pen.ellipse if kind == "circle" else pen.rectangle)((x - wide, y - high, x + wide, y + high), colour)
     return picture
 
 

@@ -112,7 +112,7 @@ def test_an_image_job_has_its_own_defaults(job):
 
 @pytest.mark.recipes
 @pytest.mark.parametrize(
-    ("name", "weights", "small"), [("v1", 859_520_964, "4GiB"), ("xl", 2_567_463_684, "6GiB")]
+    ("name", "weights", "small"), [("v1", 859_520_964, "3GiB"), ("xl", 2_567_463_684, "6GiB")]
 )
 def test_full_size_jobs_are_planned_with_no_weights(job, name, weights, small):
     settings = {"base_model": f"stable-diffusion-{name}", "dataset_path": job["dataset_path"]}
