@@ -36,7 +36,11 @@ def upload(service, folder):
 def test_a_job_that_is_paused_and_killed_ends_as_an_unbroken_run(service, job, base, tmp_path, family):
     studio.album(tmp_path / "toy/3_toy", [(64, 48), (32, 32), (40, 60)] * 2)
     example = read_config(Path("examples/images.yaml"))
-    job = example | job | {"base_model": base(family), "max_steps": 24, "save_steps": 3, "sample_steps": 5}
+    job = (
+        example
+        | job
+        | {"base_model": base(family), "max_steps": 22, "save_steps": 3, "sample_steps": 5, "batch_size": 2}
+    )
     job["dataset_path"] = studio.zipped(tmp_path / "toy", tmp_path / "toy.zip")
     if family == "v1":
         file = studio.save_single_file(studio.load_pipeline(base(family)), tmp_path / "v1.safetensors")
@@ -63,7 +67,7 @@ def test_a_job_that_is_paused_and_killed_ends_as_an_unbroken_run(service, job, b
         return api.request("GET", f"/projects/{project}/artifacts/{path}")
 
     listed = artifact("samples/index.json").json()["samples"]
-    assert sorted({entry["step"] for entry in listed}) == [0, 5, 10, 15, 20, 24]
+    assert sorted({entry["step"] for entry in listed}) == [0, 5, 10, 15, 20, 22]
     assert Image.open(io.BytesIO(artifact(report["samples"][0]["after"]).content)).size == (32, 32)
     assert Image.open(io.BytesIO(artifact("contact_sheet.jpg").content)).format == "JPEG"
     assert (
