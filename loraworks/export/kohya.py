@@ -128,6 +128,8 @@ def export_adapter(
         save_file({name: t.cpu() for name, t in tensors.items()}, path, _metadata(spec, layout, data, step))
         _load_back(layout, model, path)
         loaded = _matrices(model)
+        difference = float((response() - expected).norm() / expected.norm())
+        tolerance = 1e-3 if model["unet"].dtype == torch.float32 else 0.1
         checks = {
             "output is not finite": lambda: bool(expected.isfinite().all()),
             "modules are not the trained ones": lambda: loaded.keys() == trained.keys(),
@@ -143,8 +145,6 @@ def export_adapter(
             ),
             "output differs from the trained model's": lambda: difference <= tolerance,
         }
-        difference = float((response() - expected).norm() / expected.norm())
-        tolerance = 1e-3 if model["unet"].dtype == torch.float32 else 0.1
         if fault := next((fault for fault, holds in checks.items() if not holds()), None):
             raise TrainingError(
                 f"The result was not published: loaded back, its {fault}. The checkpoints are kept. If "

@@ -47,7 +47,8 @@ class Sizing:
         self._spec, self._layout, self._fit = spec, layout, fit
         self._traces: dict[torch.dtype, _Trace] = {}
         parts = {part: skeleton(layout, part, torch.float32) for part in trained_parts(spec, layout)}
-        self._model = model = torch.nn.ModuleDict(parts)
+        model = torch.nn.ModuleDict(parts)
+        self._model: Any = model
         with torch.random.fork_rng([]):
             attach_adapters(spec, layout, model)
         parameters = list(model.parameters())

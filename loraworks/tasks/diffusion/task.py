@@ -190,7 +190,7 @@ class DiffusionTask(Task):
         return self._drawn
 
     def sample(self, step: int, folder: Path | None, between: Callable[[], None]) -> None:
-        if gallery := folder and Gallery(folder):
+        if gallery := Gallery(folder) if folder else None:
             gallery.forget_from(step)
         self._add_samples(step, gallery, between)
 
