@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,6 +25,7 @@ from loraworks.paths import HUB_ID, exists
 from loraworks.spec import DataSpec, Spec
 
 _SHOWN_RECORDS, _SHOWN_PICTURES, _SHOWN_CHARS = 3, 10, 600
+_TABLE = re.compile(r"(?<!metadata)\.(jsonl|csv|tsv|parquet|xlsx)$|^xl/workbook", re.IGNORECASE)
 
 
 def inspect_data(path: str, model: str | None, overrides: list[str], jsonl: bool, as_json: bool) -> None:
@@ -47,10 +49,11 @@ def inspect_data(path: str, model: str | None, overrides: list[str], jsonl: bool
 
 
 def _is_album(spec: Spec) -> bool:
-    """With no model to say, pictures must outnumber what a folder of text would have by the way."""
+    """With no model to say: it has many pictures, and no table but of their captions."""
     with suppress(DataError):
         album = next(album_readers(spec, {})).album
-        return len(album.pictures) * 3 >= len(album.names) > 0
+        tables = any(_TABLE.search(name) for name in album.names)
+        return len(album.pictures) * 3 >= len(album.names) > 0 and not tables
     return False
 
 

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 import torch
+from diffusers.models.autoencoders.vae import Decoder
+from PIL import Image
 from safetensors.torch import load_file
 
 import loraworks
@@ -106,6 +108,26 @@ def test_the_text_encoders_have_their_own_rate(job, tmp_path):
         assert max(size for name, size in ups.items() if f"lora_{part}_" in name) == pytest.approx(
             rate, rel=0.01
         )
+
+
+@pytest.mark.recipes
+def test_samples_that_do_not_fit_are_tiled_or_left_out(job, tmp_path, monkeypatch):
+    def forward(decoder, latent):
+        if latent.shape[-1] > widest:
+            raise torch.OutOfMemoryError("out of memory")
+        return whole(decoder, latent)
+
+    whole, job = (
+        Decoder.forward,
+        job | {"resolution": 72, "max_steps": 1, "batch_size": 1, "eval_fraction": 0},
+    )
+    monkeypatch.setattr(Decoder, "forward", forward)
+    widest = 32
+    (sample,) = loraworks.train(job, tmp_path / "tiled")["samples"]
+    assert Image.open(tmp_path / "tiled" / sample["after"]).size == (72, 72)
+    widest = 0
+    assert "for lack of memory" in loraworks.train(job, tmp_path / "none")["notes"][-1]
+    assert tiny.same_tensors(adapter(tmp_path / "none"), adapter(tmp_path / "tiled"))
 
 
 @pytest.mark.recipes

@@ -146,6 +146,8 @@ def _check(layout: Layout) -> None:
         _refuse(name, "gives no sample_size or block_out_channels in its configuration")
     if unet.get("in_channels", 4) != vae.get("latent_channels", 4):
         _refuse(name, "takes more than noise, as a model for inpainting does")
+    if not layout.xl and unet.get("cross_attention_dim") == 1024:
+        _refuse(name, "is Stable Diffusion 2")
     if "beta_schedule" not in scheduler or layout.prediction not in ("epsilon", "v_prediction"):
         _refuse(name, "has a scheduler that predicts neither noise nor velocity over discrete timesteps")
 

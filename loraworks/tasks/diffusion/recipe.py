@@ -97,34 +97,24 @@ class DiffusionRecipe(Recipe):
         shown = [*data.train, *data.of_class]
         pictures = [(each, False) for each in (*shown, *data.held_out)]
         pictures += [(each, True) for each in shown if spec.random_flip]
-        captions = [
-            "",
-            spec.class_prompt or "",
-            *spec.sample_prompts,
-            *(each.caption for each, _ in pictures),
-        ]
-        fills = {"vae": partial(job.cache.fill_latents, pictures, meter, between)}
-        if not spec.train_text_encoder:
-            fills["text"] = partial(job.cache.fill_texts, captions, job.tokenizers, meter, between)
-        for kind, fill in fills.items():
-            if (made := unless_out_of_memory(fill)) != 0:
+        captions = (
+            [each.caption for each, _ in pictures] + ["", spec.class_prompt or ""] + spec.sample_prompts
+        )
+
+        def fill(work: Callable[[], int], what: str, parts: list[str], working: int = 0) -> None:
+            if (made := unless_out_of_memory(work)) != 0:
                 meter.release()
             if made is None:
-                parts = layout.encoders if kind == "text" else ["vae"]
-                numbers = sum(
-                    p.numel() for n in parts for p in skeleton(layout, n, torch.float32).parameters()
-                )
-                if kind == "vae":
-                    numbers += (
-                        _ENCODING_COPIES * data.resolution**2 * layout.configs["vae"]["block_out_channels"][0]
-                    )
-                why, fixes = f"to run {' and '.join(parts)} in fp32", ["lower resolution"] * (kind == "vae")
-                raise shortfall(spec, meter, meter.used() + 4 * numbers, why, fixes, fp32=False)
-            log.info(
-                "Encoded %d %s that were not in the cache.",
-                made,
-                "captions" if kind == "text" else "pictures",
-            )
+                weights = sum(skeleton(layout, part, torch.float32).num_parameters() for part in parts)
+                needed, fixes = meter.used() + 4 * (weights + working), ["lower resolution"] * bool(working)
+                raise shortfall(spec, meter, needed, f"to encode the {what}", fixes, fp32=False)
+            log.info("Encoded %d %s that were not in the cache.", made, what)
+
+        working = _ENCODING_COPIES * data.resolution**2 * layout.configs["vae"]["block_out_channels"][0]
+        fill(partial(job.cache.fill_latents, pictures, meter, between), "pictures", ["vae"], working)
+        if not spec.train_text_encoder:
+            texts = partial(job.cache.fill_texts, captions, job.tokenizers, meter, between)
+            fill(texts, "captions", layout.encoders)
 
     def load(self, spec: Spec, dtype: torch.dtype, meter: Meter, sharded_over: Ranks | None) -> DiffusionTask:
         # Not under the cap, which would count the whole of a mapped checkpoint.
