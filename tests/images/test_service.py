@@ -77,7 +77,7 @@ def test_a_job_that_is_paused_and_killed_ends_as_an_unbroken_run(service, job, b
 
 
 def test_faults_are_refused_at_once_and_data_is_reported(service, base, tmp_path):
-    studio.album(folder := tmp_path / "toy", [(64, 32)] * 2, captions=False)
+    studio.album(folder := tmp_path / "toy", [(60, 36)] * 2, captions=False)
     spec = {"base_model": base("v1"), "dataset_id": upload(service, folder)}
     assert (
         "toy.zip/00.png: it has no caption"
@@ -88,7 +88,7 @@ def test_faults_are_refused_at_once_and_data_is_reported(service, base, tmp_path
         refusal(service.http.post("/projects", json=spec | {"block_size": 64}), 422)["param"] == "block_size"
     )
     report = service.http.post("/data-reports", json=spec).json()
-    assert report["buckets"] == [{"width": 48, "height": 20, "count": 2}]
+    assert report["buckets"] == [{"width": 40, "height": 24, "count": 2}]
     assert "longer than the model reads" in report["notes"][-1]
     service.create(spec | {"base_model": "someone/diffusion"})  # the job will ask the hub what that is
 
