@@ -7,8 +7,6 @@ import pytest
 from PIL import Image
 
 import loraworks
-from app.cli.submitting import Api
-from loraworks import Spec
 from loraworks.config_file import read_config
 from tests import tiny
 from tests.engine.test_checkpoints import without_timing
@@ -47,15 +45,15 @@ def test_a_job_that_is_paused_and_killed_ends_as_an_unbroken_run(service, job, b
         job |= {"base_model": file, "base_model_config": base(family), "train_text_encoder": True}
     loraworks.train(job, unbroken := tmp_path / "unbroken")
 
-    api = Api(service.url)
-    project = api.start(Spec.parse(job))
+    client = loraworks.Client(service.url)
+    project = client.start(client.create(job)).id
     service.wait(project, step=2)
     service.act(project, "pause")
     paused = service.wait(project, "paused")
     service.act(project, "resume")
     service.wait(project, step=paused["current_step"] + 4, attempt=2)
     service.trainer().kill()
-    report = api.wait(project)
+    report = client.wait(project)
 
     assert service.progress(project)["attempt"] == 3
     output = service.output(project)
@@ -64,7 +62,7 @@ def test_a_job_that_is_paused_and_killed_ends_as_an_unbroken_run(service, job, b
     assert samples(output) == samples(unbroken)
 
     def artifact(path):
-        return api.request("GET", f"/projects/{project}/artifacts/{path}")
+        return service.http.get(f"/projects/{project}/artifacts/{path}")
 
     listed = artifact("samples/index.json").json()["samples"]
     assert sorted({entry["step"] for entry in listed}) == [0, 5, 10, 15, 20, 22]
