@@ -53,6 +53,7 @@ def _trained(context: Context, project_id: str) -> dict[str, Any]:
         raise ConflictError(
             f"The project has no result yet: its status is {project.job.state}. Try when it has completed."
         )
+    inputs.refuse_if_on_pictures(context.storage, project)
     return project.spec | {"num_devices": 1, "parallelism": "auto"}
 
 

@@ -81,7 +81,7 @@ class Stepper:
 
     def step(self, numbers: Sequence[int], step: int, rate: float, between: Callable[[], None]) -> StepResult:
         """`between` is called before each pass, and may raise to give the step up unapplied."""
-        task, examples = self._task, self._task.examples(numbers)
+        task, examples = self._task, self._task.of_step(numbers, step)
         counts = task.counts(examples)
 
         def learn(piece: list[Any], real: bool) -> Sums:
@@ -187,5 +187,5 @@ class Stepper:
             self.plan = replace(plan, reason=f"{ran_out} freed memory now goes back to the system at once.")
         else:
             needed = self._meter.used() + task.activations(self._piece, traced=False).peak(task.layers)
-            why, fixes = f"for one example of {tokens} tokens", ["lower max_seq_length"]
+            why, fixes = f"for one example of {tokens} tokens", [f"lower {self._spec.size_setting()}"]
             raise shortfall(self._spec, self._meter, needed, why, fixes, fp32=task.dtype == torch.float32)

@@ -76,6 +76,10 @@ class Task(ABC):
     def finish(self, result: dict[str, Any], folder: Path, reporting: Reporting) -> dict[str, Any]:
         """Export into `folder`, and give what the report has beside `result`. Training is over."""
 
+    def of_step(self, numbers: Sequence[int], step: int) -> list[Any]:
+        """A step's examples, with any that come along with them."""
+        return self.examples(numbers)
+
     def rehearsed(self, examples: Sequence[Any]) -> torch.Tensor:
         """A loss whose backward pass does all that a step's would."""
         sums = self.losses(examples, step=0)
@@ -108,6 +112,9 @@ class Task(ABC):
         """Work out what needs the first weights, for the run's examples. Checkpoints keep the result."""
         return {}
 
+    def sample(self, step: int, folder: Path | None, between: Callable[[], None]) -> None:  # noqa: B027
+        """Show what the model makes now, for a spec with `sample_steps`. Only one rank has a `folder`."""
+
     def set_checkpointing(self, layers: int) -> None:  # noqa: B027 (there may be none)
         pass
 
@@ -118,6 +125,7 @@ class Recipe(ABC):
     spec: Spec  # with what the data and the model settle
     notes: list[str]
     data_report: dict[str, Any]
+    data_files: Mapping[str, bytes] = {}  # by name, to go beside the data report
     fingerprint: str  # what a checkpoint knows the data by
     order: Order
     trained_on: int  # examples
@@ -128,6 +136,9 @@ class Recipe(ABC):
     @abstractmethod
     def longest(self, dtype: torch.dtype) -> tuple[Activations, int]:
         """What the longest example takes by itself, and its length."""
+
+    def cache(self, spec: Spec, meter: Meter, between: Callable[[], None]) -> None:  # noqa: B027
+        """Keep on disk what frozen models give, so that `load` can leave them out."""
 
     @abstractmethod
     def load(self, spec: Spec, dtype: torch.dtype, meter: Meter, sharded_over: Ranks | None) -> Task: ...
