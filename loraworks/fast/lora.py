@@ -43,6 +43,8 @@ def _base(layer: Any) -> Any:
 def is_linear(layer: Any) -> bool:
     """With a frozen weight that is whole on this device."""
     base = _base(layer)
+    if base is not layer and is_quantized(base):  # with no adapter, it keeps its own forward
+        return True
     return type(base) is torch.nn.Linear and type(base.weight) is torch.nn.Parameter and _is_frozen(base)
 
 
@@ -95,9 +97,7 @@ class Projection:
         places = zip(layers, _spans(widths), _spans(ranks), strict=True)
         adapted = [place for place, rank in zip(places, ranks, strict=True) if rank]
         if is_quantized(first):
-            return cls(
-                partial(dequantized, first, first.compute_dtype), first.compute_dtype, bias, adapted, widths
-            )
+            return cls(partial(_dequantized, bases), first.compute_dtype, bias, adapted, widths)
         whole = (
             weight if weight is not None else first.weight.T if isinstance(first, Conv1D) else first.weight
         )
@@ -106,7 +106,9 @@ class Projection:
     @classmethod
     def joined(cls, owner: torch.nn.Module, names: Sequence[str]) -> "Projection | None":
         weight = vars(owner).get(f"_joined_{names[0]}")
-        return None if weight is None else cls.of(siblings(owner, names), weight)
+        layers = siblings(owner, names)
+        quantized = layers and all(is_quantized(_base(layer)) for layer in layers)
+        return cls.of(layers, weight) if quantized or (layers and weight is not None) else None
 
     def rows(self, x: torch.Tensor) -> torch.Tensor:
         return x.reshape(-1, x.shape[-1]).to(self.dtype)
@@ -158,6 +160,11 @@ class Projection:
         for (layer, rows, rank), own in zip(self.adapted, trained[1::2], strict=True):
             torch.mul(own, layer.scaling[ADAPTER_NAME], out=b[rows, rank])
         return (torch.cat(trained[::2]) if len(trained) > 2 else trained[0]).to(self.dtype), b
+
+
+def _dequantized(bases: Sequence[Any]) -> torch.Tensor:
+    parts = [dequantized(base, base.compute_dtype) for base in bases]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _spans(sizes: list[int]) -> Iterator[slice]:

@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from loraworks.errors import ModelError
 from loraworks.models.hub import loading, location, trusted
-from loraworks.models.quantized import quantization_config, ready_for_training
+from loraworks.models.quantized import leave_files, quantization_config, ready_for_training
 from loraworks.models.vocabulary import Vocabulary, architecture
 
 _CLASSES = {"decoder": AutoModelForCausalLM, "encoder": AutoModel, "encoder_decoder": AutoModelForSeq2SeqLM}
@@ -64,6 +64,8 @@ def load_base(
             "base_model",
         )
     ready_for_training(model, model.dtype if dtype == "auto" else dtype)
+    if rounding:
+        leave_files(model)
     return model
 
 

@@ -56,6 +56,13 @@ def ready_for_training(model: torch.nn.Module, dtype: torch.dtype) -> None:
             vars(layer)["support_avx512bf16_for_cpu"] = False
 
 
+def leave_files(model: torch.nn.Module) -> None:
+    """One view of a mapped file keeps all of it resident, with the weights that have been rounded."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu and tensor.is_floating_point():
+            tensor.data = tensor.data.clone()
+
+
 def _forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
     out = _Matmul.apply(x.to(layer.compute_dtype), layer)
     return out if layer.bias is None else out + layer.bias.to(out.dtype)

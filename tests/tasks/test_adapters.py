@@ -122,6 +122,12 @@ def test_eight_bits_round_the_weights_and_nothing_else(job, dora):
     check(job | {"quantization": "8bit", "use_dora": dora}, with_lora(base, use_dora=dora), tolerance=2e-2)
 
 
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it reads Linux's list of mappings")
+def test_a_quantised_base_lets_go_of_its_file(job, tmp_path):
+    with ready(job | {"base_model": tiny.save_model(tmp_path / "own"), "quantization": "4bit"}):
+        assert str(tmp_path / "own") not in Path("/proc/self/maps").read_text()
+
+
 @pytest.mark.parametrize("kind", ["4bit", "8bit"])
 def test_a_quantised_run_exports_and_loads_back_quantised(job, tmp_path, kind):
     report = loraworks.train(job | {"quantization": kind, "mixed_precision": "bf16"}, tmp_path)
