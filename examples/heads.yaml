@@ -5,6 +5,6 @@ dataset_path: desk.jsonl
 heads:
   - {name: emotion, kind: classification, column: emotion, weight: 0.5}
   - {name: frustration, kind: regression, column: frustration, weight: 0.3}
-  - {name: thought, kind: vector, column: thought, weight: 0.2}
+  - {name: thought, kind: vector, column: thought_vector, weight: 0.2}
 heads_learning_rate: 1e-3
 curriculum: {difficulty_column: difficulty}
