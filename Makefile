@@ -13,7 +13,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not chaos and not recipes and not serving and not browser"
 
 chaos: .venv/installed-dev
-	$(BIN)/pytest -m chaos tests/worker/test_chaos.py
+	$(BIN)/pytest -m chaos tests/worker tests/ranks
 
 recipes: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 -m recipes tests/worker/test_recipes.py tests/images

@@ -16,6 +16,8 @@ from tests import tiny
 from tests.engine.test_checkpoints import pause, without_timing
 from tests.images import studio
 
+pytestmark = pytest.mark.recipes
+
 
 def adapter(output):
     return load_file(output / "lora_model.safetensors")
@@ -78,7 +80,6 @@ def test_held_out_loss_has_no_noise_of_its_own_and_a_damaged_cache_is_made_again
     ] * 3
 
 
-@pytest.mark.recipes
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_fp32_though_the_autoencoder_would_overflow(job, tmp_path, precision):
     pipe = studio.pipeline("xl")
@@ -110,7 +111,6 @@ def test_the_text_encoders_have_their_own_rate(job, tmp_path):
         )
 
 
-@pytest.mark.recipes
 def test_samples_that_do_not_fit_are_tiled_or_left_out(job, tmp_path, monkeypatch):
     def forward(decoder, latent):
         if latent.shape[-1] > widest:
@@ -130,14 +130,12 @@ def test_samples_that_do_not_fit_are_tiled_or_left_out(job, tmp_path, monkeypatc
     assert tiny.same_tensors(adapter(tmp_path / "none"), adapter(tmp_path / "tiled"))
 
 
-@pytest.mark.recipes
 def test_two_ranks_agree_with_one(job, unbroken, tmp_path):
     assert loraworks.train(job | {"num_devices": 2}, tmp_path)["plan"]["parallelism"] == "ddp"
     assert_alike(tmp_path, unbroken)
     assert samples(tmp_path).keys() == samples(unbroken).keys()
 
 
-@pytest.mark.recipes
 def test_really_running_out_of_memory_changes_nothing(job, tmp_path):
     def run(name, taken=0, **change):
         command = [

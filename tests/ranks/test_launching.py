@@ -17,6 +17,8 @@ from loraworks.launch import Trainer
 from loraworks.process_tree import is_alive
 from tests import tiny
 
+pytestmark = pytest.mark.chaos
+
 
 @contextmanager
 def trainer_of(job, home):

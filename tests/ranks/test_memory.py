@@ -8,7 +8,10 @@ import pytest
 from loraworks.sizes import MIB
 from tests import tiny
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA on mappings")
+pytestmark = [
+    pytest.mark.chaos,
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA on mappings"),
+]
 
 
 @pytest.fixture(scope="module")

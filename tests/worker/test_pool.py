@@ -17,6 +17,8 @@ from tests import tiny
 from tests.pool import Pool
 from tests.service import eventually, refusal
 
+pytestmark = pytest.mark.chaos
+
 SECRET = "whsec_" + "c2lnbiB0aGVzZSB3ZWJob29rcyBwbGVhc2Uh"
 
 
