@@ -16,22 +16,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--polls", type=int, default=2000)
     polls = parser.parse_args().polls
-    spec = Spec.parse(read_config(EXAMPLES / "ferry.yaml") | {"max_steps": 100_000, "compile": False})
+    spec = Spec.parse(read_config(EXAMPLES / "ferry.yaml") | {"max_steps": 100_000})
 
     with own_service(spec) as url:
         client = Client(url)
-        time.sleep(15)  # an idle worker has had time for its imports
-        started = time.perf_counter()
-        project = f"/projects/{client.start(client.create(spec)).id}"
 
-        def wait_for(field: str, value: object) -> None:
+        def wait_for(field: str, value: object) -> dict[str, float]:
+            """When each phase was first seen."""
+            seen: dict[str, float] = {}
             while (now := client.request("GET", f"{project}/progress"))[field] != value:
                 if now["status"] == "failed":
                     raise SystemExit(now["error_message"])
-                time.sleep(0.01)
+                seen.setdefault(now["phase"] or now["status"], time.perf_counter())
+                time.sleep(0.05)
+            return seen
 
-        wait_for("current_step", 1)
-        print(f"The first step ended {time.perf_counter() - started:.1f} s after the upload began.")
+        for job in ("first", "second"):  # the first also tokenises, and compiles
+            time.sleep(20)  # an idle worker has had time for its imports
+            created, started = client.create(spec), time.perf_counter()
+            project = f"/projects/{client.start(created).id}"
+            phases = ", ".join(
+                f"{name} {at - started:.1f}" for name, at in wait_for("current_step", 1).items()
+            )
+            print(
+                f"The {job} job's first step ended {time.perf_counter() - started:.1f} s after start ({phases})."
+            )
+            if job == "first":
+                client.cancel(created)
         times = []
         for _ in range(polls):
             started = time.perf_counter()

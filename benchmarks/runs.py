@@ -23,7 +23,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAP_BYTES = 8 * 10**9
 FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "160", "LRU_CACHE_CAPACITY": "160"}
 OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), **FEW_KERNELS}
-LORAWORKS = [sys.executable, "-c", "from app.cli.main import main; main()"]
+LORAWORKS = [sys.executable, "-m", "app.cli"]
 
 
 class Failed(Exception):
@@ -72,7 +72,9 @@ def slower(run: Run, seconds: float) -> Run:
 
 
 def ours(spec: Mapping[str, Any], **environment: str) -> Run:
-    return _run([*LORAWORKS, "train", "JOB", "--output"], spec, environment)
+    """With an empty home, so that the whole job's time has tokenising and compiling in it."""
+    with tempfile.TemporaryDirectory() as home:
+        return _run([*LORAWORKS, "train", "JOB", "--output"], spec, {"LORAWORKS_HOME": home} | environment)
 
 
 def peer(job: Mapping[str, Any], **environment: str) -> Run:

@@ -57,10 +57,7 @@ def speed(name: str, spec: dict[str, Any]) -> None:
     if name == "gsm8k":
         half = results["TRL"].peak_bytes // 2
         results[f"loraworks, limited to {half >> 20:,} MiB"] = runs.ours(spec | {"memory_limit": half})
-        with tempfile.TemporaryDirectory() as home:
-            results["loraworks, compiled from cold"] = runs.ours(
-                spec | {"compile": True}, LORAWORKS_HOME=home
-            )
+        results["loraworks, with `compile: false`"] = runs.ours(spec | {"compile": False})
     runs.print_table(results)
     report = results["loraworks"].report
     print(f"{report['tokens']:,} tokens; passes of up to {report['plan']['micro_batch_tokens']}.")
@@ -75,8 +72,9 @@ def speed(name: str, spec: dict[str, Any]) -> None:
 def without_bf16(spec: dict[str, Any]) -> None:
     """As on a CPU with AVX2 alone, and with no compiler."""
     spec = spec | {"mixed_precision": "no", "max_steps": 4}
-    older = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "CXX": "/nonexistent"}
-    fast = runs.ours(spec | {"compile": True}, **older)
+    older = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+    older["CXX"] = "/nonexistent"
+    fast = runs.ours(spec, **older)
     runs.print_table({"fast path": fast, "plain path": runs.ours(spec | {"fast_path": False}, **older)})
     print(fast.report["notes"][-1])
 

@@ -18,6 +18,10 @@ def default_home() -> Path:
     return Path(os.environ.get("LORAWORKS_HOME") or "~/.loraworks").expanduser().absolute()
 
 
+def kernel_cache() -> Path:
+    return default_home() / "cache" / "kernels"
+
+
 def exists(path: Path) -> bool:
     """`Path.exists`, but a name that the system refuses is simply not there."""
     return os.path.exists(path)  # noqa: PTH110

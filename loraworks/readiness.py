@@ -14,11 +14,11 @@ import torch
 from loraworks.engine.reporting import Reporting
 from loraworks.engine.task import Choice, Recipe, Task
 from loraworks.errors import DataError, SpecError
-from loraworks.fast.compiling import compile_kernels, use_plain_kernels
+from loraworks.fast.compiling import compile_kernels, native_library, use_native_kernels, use_plain_kernels
 from loraworks.memory.advice import suggestions
 from loraworks.memory.meters import Meter, meter_for
 from loraworks.memory.shortfall import Shortfall, shortfall
-from loraworks.memory.tuner import HEADROOM, Plan, Tuner
+from loraworks.memory.tuner import Plan, Tuner
 from loraworks.models.devices import (
     PRECISIONS,
     choose_device,
@@ -37,9 +37,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Compiling takes half a minute the first time, and on a CPU saves about 4% of each step.
-_COMPILE_FROM_SECONDS = 900
-_COMPILER_BYTES = 512 * MIB
+_COMPILE_FROM_SECONDS = 900  # torch.compile takes half a minute the first time
 _REHEARSED_TOKENS = 96
 
 # What may differ from one machine of a job to the next.
@@ -176,6 +174,9 @@ class Setup:
         self.census = replace(self.census, trained=sum(p.numel() for p in task.parameters.values()))
         meter.release()
         self._reporting.update(phase="checking")
+        # Before the check and the probes, so that they are of what will run.
+        if self.device.type == "cpu" and self.spec.fast_path and task.gains_from_compiling:
+            self.note_uncompiled(use_native_kernels(self.dtype))
         if not (choice := ranks.fitting(lambda: task.choose_path(meter, ranks))):
             meter.economise()
             meter.release()
@@ -190,6 +191,15 @@ class Setup:
         elif choice.used:
             log.info("%s", choice.reason)
         return Loaded(self, task, meter, choice, ranks.gather(held_parameters(task.model)))
+
+    def note_uncompiled(self, fault: str | None) -> None:
+        if (
+            fault
+            and (note := f"The kernels could not be compiled ({fault}), so they run uncompiled.")
+            not in self.notes
+        ):
+            self.notes.append(note)
+            log.warning("%s", note)
 
     def _parts(self) -> dict[str, int]:
         return self.census.parts(self.spec, self.dtype, self.ranks.size if self.parallelism == "fsdp" else 1)
@@ -256,19 +266,19 @@ class Loaded:
         setup, order = self.setup, self.setup.order
         sizes = order.per_step, order.total_steps, setup.recipe.mean_length
         plan = Tuner(setup.spec, self.task, self.meter, setup.ranks, *sizes).plan(memory_kills)
-        return replace(plan, compiled=self._repays_compiling(plan) and not memory_kills)
+        return replace(plan, compiled=self._compiles(plan))
 
-    def _repays_compiling(self, plan: Plan) -> bool:
-        setup = self.setup
-        if setup.spec.compile != "auto" or not self.fast_path.used:
-            return setup.spec.compile is True
-        on_cpu = setup.device.type == "cpu"
-        roomy = not on_cpu or plan.peak_memory_bytes + _COMPILER_BYTES < self.meter.budget * HEADROOM
-        return plan.expected_seconds > _COMPILE_FROM_SECONDS and self.task.gains_from_compiling and roomy
+    def _compiles(self, plan: Plan) -> bool:
+        if self.setup.device.type == "cpu":
+            return native_library(self.task.dtype) is not None
+        long = self.setup.spec.compile is True or plan.expected_seconds > _COMPILE_FROM_SECONDS
+        return long and self.task.gains_from_compiling and self.fast_path.used
 
     def compiled(self, plan: Plan) -> Plan:
-        """The plan, with the kernels compiled if it asks for that and it can be done."""
-        if not plan.compiled:
+        """The plan, with the kernels compiled if it asks for that and it can be done. A CPU's are already."""
+        if self.setup.spec.compile is True and not self.fast_path.used:
+            self.setup.note_uncompiled("they need the fast path")
+        if not plan.compiled or self.setup.device.type == "cpu":
             return plan
         task, started = self.task, time.monotonic()
         piece = [task.shortened(example, _REHEARSED_TOKENS) for example in task.longest(2)]
@@ -276,12 +286,10 @@ class Loaded:
         def rehearse() -> None:
             torch.autograd.grad(task.rehearsed(piece), list(task.parameters.values()), allow_unused=True)
 
-        fault = compile_kernels(rehearse) if self.fast_path.used else "it needs the fast path"
+        fault = compile_kernels(rehearse)
         self.meter.release()
-        if fault:
-            self.setup.notes.append(f"The kernels could not be compiled ({fault}), so they run uncompiled.")
-            log.warning("%s", self.setup.notes[-1])
-        else:
+        self.setup.note_uncompiled(fault)
+        if not fault:
             log.info("Compiled the kernels in %.0f s.", time.monotonic() - started)
         return replace(plan, compiled=not fault)
 
@@ -301,6 +309,7 @@ class Loaded:
             *devices,
             self.setup.parallelism,
             self.fast_path.used,
+            all(ranks.gather(native_library(self.task.dtype) is not None)),
             memory_kills,
             *ranks.from_first(lambda: settings),
         ]

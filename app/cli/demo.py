@@ -44,15 +44,7 @@ def own_service(spec: Spec) -> Iterator[str]:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("LORAWORKS_")}
         roots = os.pathsep.join([str(Path.cwd()), str(Path(spec.base_model).absolute())])
         environment |= {"LORAWORKS_HOME": home, "LORAWORKS_DATA_ROOTS": roots}
-        command = [
-            sys.executable,
-            "-P",
-            "-c",
-            "from app.cli.main import main; main()",
-            "serve",
-            "--port",
-            "0",
-        ]
+        command = [sys.executable, "-P", "-m", "app.cli", "serve", "--port", "0"]
         log = Path(home, "service.log")
         with (
             log.open("wb") as file,

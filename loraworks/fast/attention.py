@@ -13,6 +13,8 @@ from torch.nn.attention import varlen
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from loraworks.fast.compiling import native_library
+from loraworks.fast.native.attention import Attention
 from loraworks.fast.packing import Bounds, Segment
 
 NAME = "loraworks_packed"
@@ -65,12 +67,13 @@ def _attend(
     longest = max(segment.shared + segment.end - segment.start for segment in segments)
     window = attention_mask.size if attention_mask.size and attention_mask.size < longest else None
     if bounds and not softcap:
-        return _in_one_kernel(query, key, value, bounds, scale, window), None
+        q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))  # [tokens, heads, width]
+        if (out := _in_one_kernel(q, k, v, bounds, scale, window)) is not None:
+            return out[None], None
     # The CPU flash kernel's half-precision backward takes over twice as long as plain matmuls.
     if softcap or window or (query.device.type in ("cpu", "meta") and query.dtype != torch.float32):
-        return _BlockedAttention.apply(query[0], key[0], value[0], _Rule(segments, scale, window, softcap))[
-            None
-        ], None
+        rule = _Rule(segments, scale, window, softcap)
+        return _BlockedAttention.apply(query[0], key[0], value[0], rule)[None], None
     attended = []
     for segment, q in zip(segments, query.split([s.end - s.start for s in segments], dim=2), strict=True):
         k, v = key[:, :, segment.rows], value[:, :, segment.rows]
@@ -83,23 +86,31 @@ def _attend(
 
 
 def has_one_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether PyTorch's variable-length flash attention runs on this device and type."""
-    return (
-        dtype != torch.float32 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    )
+    """Whether a flash attention of variable lengths runs on this device and type."""
+    if device.type == "cuda":
+        return dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and native_library(dtype) is not None
 
 
 def _in_one_kernel(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, at: Bounds, scale: float, window: int | None
-) -> torch.Tensor:
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, at: Bounds, scale: float, window: int | None
+) -> torch.Tensor | None:
+    if q.is_cuda:
+        return _on_cuda(q, k, v, at, scale, window)
+    library = None if q.is_meta else native_library(q.dtype)
+    suits = (q.is_meta or library) and Attention.suits(q, k, v)
+    return Attention(library, at, scale, window)(q, k, v) if suits else None
+
+
+def _on_cuda(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, at: Bounds, scale: float, window: int | None
+) -> Any:
     """Flash attention lines a segment's last query up with its last key, which suits a shared prefix."""
-    q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))  # [tokens, heads, width]
     if at.key_rows is not None:
         k, v = k.index_select(0, at.key_rows), v.index_select(0, at.key_rows)
     options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
     options["enable_gqa"] = q.shape[1] != k.shape[1]
-    out: Any = varlen.varlen_attn(q, k, v, at.queries, at.keys, at.most_queries, at.most_keys, **options)
-    return out[None]
+    return varlen.varlen_attn(q, k, v, at.queries, at.keys, at.most_queries, at.most_keys, **options)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from loraworks.data.examples import Example, sequences_of
 from loraworks.engine.task import Choice
 from loraworks.errors import LoraworksError, first_line
 from loraworks.fast.attention import Unsupported
+from loraworks.fast.compiling import use_plain_kernels
 from loraworks.fast.passes import Wanted
 from loraworks.fast.path import FastPath, Path, PlainPath
 from loraworks.memory.exhaustion import is_out_of_memory
@@ -35,8 +36,9 @@ def choose_path(plain: PlainPath, examples: Sequence[Example]) -> tuple[Path, Ch
         plain.activate()
         return plain, fast
     choice = _tried(lambda: _compare(plain, fast, _small_batch(examples), dtype))
-    if not choice.used and fast.one_kernel:  # it takes only some widths of head
+    if not choice.used and fast.one_kernel:  # CUDA's takes only some widths of head
         fast.one_kernel = False
+        use_plain_kernels()
         choice = _tried(lambda: _compare(plain, fast, _small_batch(examples), dtype))
     path = fast if choice.used else plain
     path.activate()

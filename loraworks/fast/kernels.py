@@ -1,4 +1,4 @@
-"""The fast path's element-wise arithmetic, which `torch.compile` can fuse into one loop each.
+"""The fast path's element-wise arithmetic. `compiling` can put one fused loop in the place of each.
 
 Uncompiled, each is written to make few passes over memory. A kernel's first `by_row` arguments
 have a row for each token, and that is the only size that varies.
@@ -15,18 +15,13 @@ aten = torch.ops.aten
 
 class Kernel:
     def __init__(self, function: Callable[..., Any], by_row: int) -> None:
-        self.plain, self._by_row = function, by_row
-        self.compiled: Callable[..., Any] | None = None
+        self.plain, self.by_row = function, by_row
+        self.compiled: Callable[..., Any] | None = None  # it gives None for arguments that it does not suit
         KERNELS.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
-        if self.compiled is None or len(arguments[0]) < 2:
-            return self.plain(*arguments)
-        # Detached, so that one compilation serves whether or not a tensor has a gradient.
-        given = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
-        for tensor in given[: self._by_row]:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return self.compiled(*given)
+        result = self.compiled(*arguments) if self.compiled else None
+        return self.plain(*arguments) if result is None else result
 
 
 KERNELS: list[Kernel] = []
@@ -76,7 +71,10 @@ def gate(both: torch.Tensor, silu: bool) -> torch.Tensor:
 
 @_kernel(2)
 def gate_backward(grad: torch.Tensor, both: torch.Tensor, silu: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradient of `both`, and the forward result again, which is cheaper to redo than to keep."""
+    """The gradient of `both`, and the forward result, which is cheaper to redo than to keep.
+
+    It may overwrite its arguments.
+    """
     gate, up = both.chunk(2, dim=1)
     active = _activated(gate, silu)
     if is_compiling():

@@ -73,7 +73,7 @@ def estimate(spec: Spec, outline: Callable[[torch.dtype], Outline], device_memor
             break
 
     pinned = None if spec.micro_batch_tokens == "auto" else spec.micro_batch_tokens
-    wanted = pinned or saturating_tokens(kind, worst, cost, job.mean_length)
+    wanted = pinned or saturating_tokens(kind, dtype, worst, cost, job.mean_length)
     most = min(wanted, cost(worst[:1]) * room / alone.peak(checkpointed))
     piece = filled(worst, cost, job.shortened, most)
     parts["activations"] = int(

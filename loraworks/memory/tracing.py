@@ -8,7 +8,9 @@ import torch
 
 from loraworks.data.examples import Example, sequences_of
 from loraworks.errors import first_line
+from loraworks.fast.compiling import is_wanted
 from loraworks.fast.lora import join_weights
+from loraworks.fast.native.library import compiler
 from loraworks.fast.passes import Wanted
 from loraworks.fast.path import FastPath, PlainPath
 from loraworks.memory.activations import Activations, AsFlash, Tally
@@ -46,6 +48,8 @@ def _trace(
     if fast and not spec.dropout:
         join_weights(model)
     path = (FastPath if fast else PlainPath)(model, CurrentPass(0, spec.dropout > 0), dtype)
+    if isinstance(path, FastPath):
+        path.one_kernel = spec.device != "cpu" or (is_wanted(spec, config) and compiler() is not None)
     path.activate()
     for layer in (traced := layers_of(base)):
         layer.register_forward_hook(lambda *_: marks.append(tally.now))

@@ -24,7 +24,7 @@ _PROBING_SHARE = 0.1  # of the job's expected time
 _PROBING_FLOOR_SECONDS = 1.0
 # Past these, a larger pass is hardly faster. A CPU's timings vary by more than splits differ, so it takes
 # the largest that fits up to here. An accelerator's are timed, and the figure is only for estimates.
-SATURATING_TOKENS = {"cpu": 2048, "mps": 2048, "cuda": 8192}
+_SATURATING_TOKENS = {"cpu": 2048, "mps": 2048, "cuda": 8192}  # in half precision, and half as many in fp32
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Plan:
     micro_batch_tokens: int
     checkpointed_layers: int
     peak_memory_bytes: int
-    expected_seconds: float  # of all the steps, uncompiled
+    expected_seconds: float  # of all the steps
     reason: str
     compiled: bool = False
     probes: list[dict[str, Any]] = field(default_factory=list)
@@ -48,10 +48,11 @@ class Probe:
 
 
 def saturating_tokens(
-    kind: str, worst: list[Any], cost: Callable[[list[Any]], int], mean_length: float
+    kind: str, dtype: torch.dtype, worst: list[Any], cost: Callable[[list[Any]], int], mean_length: float
 ) -> int:
     """Room for whole examples. Past the usual size too, where they share so much that more add little."""
-    usual, step = int(SATURATING_TOKENS[kind] // mean_length * mean_length), cost(worst)
+    tokens = _SATURATING_TOKENS[kind] * 2 // dtype.itemsize
+    usual, step = int(tokens // mean_length * mean_length), cost(worst)
     return step if step <= max(usual, 1.5 * cost(worst[:1])) else usual
 
 
@@ -144,7 +145,8 @@ class Tuner:
 
     def _saturating(self, first: Probe) -> tuple[Probe, str]:
         task, reason = self._task, "A larger split would take more memory and be little faster."
-        tokens = min(saturating_tokens("cpu", self._worst, task.cost, self._mean_length), task.most_tokens)
+        usual = saturating_tokens("cpu", task.dtype, self._worst, task.cost, self._mean_length)
+        tokens = min(usual, task.most_tokens)
         while tokens > first.tokens:
             if probe := self._probe_larger(filled(self._worst, task.cost, task.shortened, tokens), first):
                 return probe, reason

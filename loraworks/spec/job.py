@@ -150,7 +150,7 @@ class Spec(ImageSpec):
     fast_path: bool = True
     """`false` trains with plain transformers and PEFT."""
     compile: Annotated[Literal["auto"] | bool, expect('"auto", true or false')] = "auto"
-    """Fuse the fast path's kernels with `torch.compile`. `auto` does if the job is long enough."""
+    """Use compiled kernels in the fast path. `auto` does where they repay compiling."""
 
     eval_steps: AutoCount = "auto"
     """Steps between evaluations. `auto` is up to five in a run."""
@@ -237,7 +237,7 @@ class Spec(ImageSpec):
 
     @property
     def epochs(self) -> float:
-        return 3 if self.num_epochs == "auto" else self.num_epochs
+        return 3.0 if self.num_epochs == "auto" else self.num_epochs
 
     @property
     def peak_rate(self) -> float:

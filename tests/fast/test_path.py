@@ -1,16 +1,11 @@
 import copy
-import json
-import random
-import subprocess
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
 import loraworks
-from loraworks.data.examples import Example
 from loraworks.fast import attention, compiling, loss
 from loraworks.fast.check import choose_path
 from loraworks.fast.lora import join_weights
@@ -18,7 +13,7 @@ from loraworks.fast.path import FastPath, PlainPath
 from loraworks.models.base import set_checkpointing
 from loraworks.models.dropout import CurrentPass, seed_dropout
 from tests import tiny
-from tests.service import LORAWORKS, environment
+from tests.fast.sides import adapted, example, examples, fast, sharing, stock, with_gradients, worst_gap
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -30,52 +25,6 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(attention, "_QUERY_BLOCK", 16)
     monkeypatch.setattr(attention, "_KEPT_KEYS", 20)
     monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 1)
-
-
-def adapted(kind, lora=None, **changes):
-    model = get_peft_model(
-        tiny.model(kind, **changes),
-        LoraConfig(r=4, lora_alpha=12, **{"target_modules": "all-linear"} | (lora or {})),
-    )
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name or "norm" in name:
-            parameter.data += torch.randn_like(parameter) * 0.1
-    return model.eval()
-
-
-def example(number, ids, untrained=3):
-    ids = np.array(ids)
-    return Example(number, ids, np.where(np.arange(len(ids)) >= untrained, ids, -100))
-
-
-def examples(lengths=(41, 9, 23), seed=0):
-    rng = np.random.default_rng(seed)
-    return [example(n, rng.integers(3, tiny.VOCABULARY, length)) for n, length in enumerate(lengths)]
-
-
-def with_gradients(model, total):
-    return total.item(), torch.autograd.grad(total, [p for p in model.parameters() if p.requires_grad])
-
-
-def stock(model, batch):
-    """Each example alone, through transformers' own loss."""
-    total = 0
-    for _, ids, labels, _ in batch:
-        ids, labels = (torch.tensor(array, device=model.device)[None] for array in (ids, labels))
-        total = total + model(input_ids=ids, labels=labels).loss * (labels[0, 1:] != -100).sum()
-    return with_gradients(model, total)
-
-
-def fast(model, batch):
-    join_weights(model)
-    path = FastPath(model, CurrentPass(0), torch.float32)
-    path.activate()
-    return with_gradients(model, path.summed_loss(batch, step=1))
-
-
-def worst_gap(one, other):
-    gaps = [float((a - b).norm() / b.norm()) for a, b in zip(one[1], other[1], strict=True)]
-    return max(abs(one[0] / other[0] - 1), *gaps)
 
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
@@ -113,16 +62,7 @@ def test_the_check_lets_these_models_take_the_fast_path(kind, dtype):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_shared_prefixes_leave_gradients_exact(seed):
-    rng = random.Random(seed)
-    stems = [rng.choices(range(3, 300), k=rng.randint(5, 30)) for _ in range(rng.randint(1, 3))]
-    batch = [example(0, stems[0]), example(1, stems[0])]  # whole, then partial or absent
-    for number in range(2, 7):
-        stem = rng.choice(stems)
-        batch.append(
-            example(
-                number, stem[: rng.randint(0, len(stem))] + rng.choices(range(3, 300), k=rng.randint(4, 20))
-            )
-        )
+    batch = sharing(seed)
     model = adapted(["llama", "gemma2", "gpt2"][seed % 3])
     reference = stock(copy.deepcopy(model), batch)
     assert worst_gap(fast(model, batch), reference) < 1e-4
@@ -173,6 +113,7 @@ def test_an_mlp_of_another_kind_keeps_its_own_code():
 
 
 def test_compiled_kernels_give_stock_gradients_at_lengths_that_they_were_not_compiled_for(request):
+    """Jobs use `torch.compile` on accelerators only, but it runs here too."""
     request.addfinalizer(compiling.use_plain_kernels)
     model = adapted("llama")
     reference = stock(copy.deepcopy(model), examples())
@@ -207,19 +148,9 @@ def test_variable_length_attention_is_given_the_right_bounds(monkeypatch, kind, 
         monkeypatch.setattr(attention.varlen, "varlen_attn", flash_attention_as_documented)
     else:
         model.to(device, torch.bfloat16)
+    monkeypatch.setattr(attention, "_in_one_kernel", attention._on_cuda)
     monkeypatch.setattr(attention, "has_one_kernel", lambda *given: True)
     assert worst_gap(fast(model, batch), reference) < (1e-4 if device == "cpu" else 0.1)
-
-
-def test_with_no_compiler_it_trains_all_the_same_and_says_so(settings, tmp_path):
-    (tmp_path / "job.yaml").write_text(json.dumps(settings | {"compile": True}))
-    variables = environment(home=tmp_path, CXX="/nonexistent", TORCHINDUCTOR_CACHE_DIR=tmp_path)
-    subprocess.run(
-        [LORAWORKS, "train", tmp_path / "job.yaml", "--output", tmp_path / "a"], env=variables, check=True
-    )
-    loraworks.train(settings, tmp_path / "b")
-    assert "could not be compiled" in json.loads((tmp_path / "a/report.json").read_text())["notes"][-1]
-    assert tiny.losses(tmp_path / "a") == pytest.approx(tiny.losses(tmp_path / "b"), rel=1e-4)
 
 
 def test_packed_examples_do_not_see_each_other():

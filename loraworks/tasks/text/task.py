@@ -16,6 +16,7 @@ from loraworks.engine.task import Choice, Summing, Sums, Task
 from loraworks.evaluation.comparison import Comparison
 from loraworks.export.description import Description
 from loraworks.export.text import export_model
+from loraworks.fast import compiling
 from loraworks.fast.check import choose_path
 from loraworks.fast.passes import Wanted
 from loraworks.fast.path import FastPath
@@ -33,7 +34,6 @@ from loraworks.tasks.text.router import Router
 
 log = logging.getLogger(__name__)
 
-_COMPILE_FROM_WIDTH = 256  # on a narrower model, calling a compiled kernel costs more than it saves
 _TOKENS_A_PASS_COSTS = {"cpu": 160, "mps": 1024, "cuda": 4096}
 
 
@@ -45,7 +45,9 @@ class TextTask(Task):
         self.parameters |= {f"heads.{n}": p for head in subject.heads for n, p in head.tensors().items()}
         self.layers = len(layers_of(unwrapped(self.model)))
         config = data.vocabulary.config.get_text_config()
-        self.gains_from_compiling = config.hidden_size >= _COMPILE_FROM_WIDTH
+        self.gains_from_compiling = data.vocabulary.architecture == "decoder" and compiling.is_wanted(
+            spec, config
+        )
         if _rotary_depends_on_batch(config, int(data.lengths.max())):
             self.most_tokens = 1
             self.notes.append(

@@ -1,0 +1,82 @@
+"""attention.cpp as an autograd function. With no library it only allocates, which is how memory is traced."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from loraworks.fast.packing import Bounds
+
+_WIDEST, _TILE = 256, 64  # attention.cpp's, at their largest
+_SIZES = "threads parts segments tokens heads key_heads width padded_width window"
+_TENSORS = "query_starts key_starts key_rows q k v out log_sums grad grad_q grad_k grad_v"
+
+
+class _Pass(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_longlong) for name in _SIZES.split()),
+        ("scale", ctypes.c_float),
+        *((name, ctypes.c_void_p) for name in _TENSORS.split()),
+    )
+
+
+@dataclass(frozen=True)
+class Attention:
+    library: ctypes.CDLL | None
+    bounds: Bounds
+    scale: float
+    window: int | None
+
+    @staticmethod
+    def suits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+        """Each is [tokens, heads, width]."""
+        alike = k.shape == v.shape and (len(q), q.shape[2]) == (len(k), k.shape[2])
+        return alike and q.shape[2] <= _WIDEST and q.shape[1] % k.shape[1] == 0
+
+    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return _Attend.apply(q, k, v, self)
+
+    def run(
+        self, name: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *others: torch.Tensor
+    ) -> None:
+        at, k, v = self.bounds, k.float(), v.float()
+        if self.library is None:
+            return
+        sizes = torch.get_num_threads(), _parts(len(k)), len(at.queries) - 1, *q.shape[:2], len(k), q.shape[2]
+        tensors = at.queries, at.keys, at.key_rows, q, k, v, *others
+        addresses = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
+        given = _Pass(*sizes, _padded(q.shape[2]), self.window or at.most_keys, self.scale, *addresses)
+        getattr(self.library, name)(ctypes.byref(given))
+
+
+def _parts(key_heads: int) -> int:
+    """Of each key head's work, so that threads get equal shares. Each part has gradients of its own."""
+    threads = torch.get_num_threads()
+    return min(math.lcm(threads, key_heads), max(key_heads, 3 * threads)) // key_heads
+
+
+def _padded(width: int) -> int:
+    return -(-width // _TILE) * _TILE
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rule: Attention) -> torch.Tensor:
+        q, k, v = q.contiguous(), k.transpose(0, 1).contiguous(), v.transpose(0, 1).contiguous()
+        out, log_sums = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+        rule.run("attend", q, k, v, out, log_sums)
+        ctx.save_for_backward(q, k, v, out, log_sums)
+        ctx.rule = rule
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        q, k, *others = ctx.saved_tensors
+        key_heads, tokens, width = k.shape
+        grad_q = q.new_empty(q.shape)
+        in_parts = q.new_zeros(2, _parts(key_heads), key_heads, tokens, _padded(width), dtype=torch.float32)
+        ctx.rule.run("attend_backward", q, k, *others, grad.contiguous(), grad_q, *in_parts)
+        grad_k, grad_v = in_parts.sum(1)[..., :width].to(k.dtype).transpose(1, 2)
+        return grad_q, grad_k, grad_v, None
