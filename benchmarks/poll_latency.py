@@ -38,9 +38,8 @@ def main() -> None:
             phases = ", ".join(
                 f"{name} {at - started:.1f}" for name, at in wait_for("current_step", 1).items()
             )
-            print(
-                f"The {job} job's first step ended {time.perf_counter() - started:.1f} s after start ({phases})."
-            )
+            took = time.perf_counter() - started
+            print(f"The {job} job's first step ended {took:.1f} s after start ({phases}).")
             if job == "first":
                 client.cancel(created)
         times = []
