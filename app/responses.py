@@ -2,10 +2,13 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from typing import Annotated, Any, Generic, TypeVar
+from urllib.parse import quote
 
 from fastapi import FastAPI, Header, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
@@ -29,7 +32,18 @@ IdempotencyKey = Annotated[
         description="Sending the same request with the same value again answers with what the first made.",
     ),
 ]
+BYTES = "application/octet-stream"
+AS_SENT = {"X-Content-Type-Options": "nosniff"}
+EVENTS = "text/event-stream"
+UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
+
+
+def download(name: str, pieces: Iterator[bytes], media_type: str, size: int | None = None) -> Response:
+    named = f'filename="{name}"' if quote(name) == name else f"filename*=UTF-8''{quote(name)}"
+    headers = AS_SENT | {"Content-Disposition": f"attachment; {named}"}
+    headers |= {} if size is None else {"Content-Length": str(size)}
+    return StreamingResponse(pieces, headers=headers, media_type=media_type)
 
 
 class Page(BaseModel, Generic[Item]):

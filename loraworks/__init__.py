@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from loraworks.client import Client, Project
     from loraworks.export.loading import load
     from loraworks.export.merge import merge
-    from loraworks.run import plan, train, train_module
+    from loraworks.run.public import plan, train, train_module
 
 __all__ = [
     "Client",
@@ -37,9 +37,9 @@ _LATE = {
     "Project": "client",
     "load": "export.loading",
     "merge": "export.merge",
-    "plan": "run",
-    "train": "run",
-    "train_module": "run",
+    "plan": "run.public",
+    "train": "run.public",
+    "train_module": "run.public",
 }
 
 

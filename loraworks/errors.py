@@ -118,6 +118,15 @@ def first_line(error: BaseException) -> str:
     return (lines[0][:300] if lines else type(error).__name__).rstrip(". ")
 
 
+def encodable(text: str) -> str:
+    """With `?` for each lone surrogate, which JSON's escapes can make and UTF-8 cannot hold."""
+    return text.encode(errors="replace").decode()
+
+
+def how_to_install(extra: str) -> str:
+    return f'Run pip install ".[{extra}]" in the clone of loraworks'
+
+
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

@@ -12,6 +12,8 @@ from typing import Any
 ADAPTER = "adapter"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CHECKPOINTS = "checkpoints"
+CHECKPOINT_STATE = "state.json"
+CHECKPOINT_WEIGHTS = "weights"  # a group of tensors, in a safetensors file of that name
 CONTACT_SHEET = "contact_sheet.jpg"
 DATA_REPORT = "data_report.json"
 DESCRIPTION = "loraworks.json"

@@ -13,6 +13,10 @@ _PR_SET_PDEATHSIG = 1
 _DYING_SECONDS = 10  # one that is stuck in a driver must not hold its killer for ever
 
 
+def how_it_ended(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
 def kill_tree(process: subprocess.Popen[bytes]) -> None:
     """Returns once they are gone, and their devices free. torchrun's children have sessions of their own."""
     descendants: list[psutil.Process] = []

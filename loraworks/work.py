@@ -30,7 +30,7 @@ def import_everything() -> None:
     """
     gc.disable()
     try:
-        import loraworks.run  # noqa: F401
+        import loraworks.run.public  # noqa: F401
         from loraworks.models.devices import use_expandable_segments
         from loraworks.models.imports import import_bitsandbytes
 
@@ -43,7 +43,7 @@ def import_everything() -> None:
 
 def _train(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
     import_everything()
-    from loraworks.run import run_training
+    from loraworks.run.training import run_training
 
     options = {n: request[n] for n in ("uploads", "memory_kills", "may_start_over", "run_id") if n in request}
     resume = request.get("resume", True)
@@ -52,7 +52,7 @@ def _train(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
 
 def _plan(spec: Spec, request: Request, reporter: Reporter) -> dict[str, Any]:
     import_everything()
-    from loraworks.run import run_planning
+    from loraworks.run.planning import run_planning
 
     return run_planning(spec, request.get("uploads", {}), request.get("device_memory"))
 

@@ -11,8 +11,8 @@ from loraworks.engine.reporting import Reporting
 from loraworks.engine.stepper import Stepper
 from loraworks.memory.tuner import Plan
 from loraworks.ranks.group import ALONE
-from loraworks.readiness import Setup
-from loraworks.run import recipe_of
+from loraworks.run.recipes import recipe_of
+from loraworks.run.setup import Setup
 from loraworks.spec import Spec
 
 

@@ -17,7 +17,7 @@ from loraworks.sizes import MIB
 log = logging.getLogger(__name__)
 
 _HISTORY = (outputs.LOG, outputs.METRICS)
-_SEAL = "state.json"  # stored last, so a checkpoint that has it is whole
+_SEAL = outputs.CHECKPOINT_STATE  # stored last, so a checkpoint that has it is whole
 
 
 def restore(storage: Storage, place: str, folder: Path) -> None:

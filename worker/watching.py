@@ -14,6 +14,7 @@ from app.store.upkeep import last_lines
 from loraworks import outputs
 from loraworks.launch import Trainer
 from loraworks.memory.host import kernel_kills
+from loraworks.process_tree import how_it_ended
 from worker import drain
 
 _LOOK_SECONDS = 0.1
@@ -87,8 +88,7 @@ class Watch:
                 f"the trainer reported nothing for {self._hang_seconds:g} seconds (LORAWORKS_HANG_SECONDS)."
             )
         else:
-            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-            cause = f"the trainer {how}{', probably for memory' if for_memory else ''}."
+            cause = f"the trainer {how_it_ended(status)}{', probably for memory' if for_memory else ''}."
         size = os.fstat(log.fileno()).st_size
         tail = last_lines(os.pread(log.fileno(), 2**16, max(0, size - 2**16)))
         _note(log, f"Attempt {self._job.attempt} crashed: {cause}")

@@ -16,7 +16,7 @@ import loraworks
 from app.cli import display
 from app.cli.options import AsJson, Config, Overrides, spec_from
 from loraworks import outputs
-from loraworks.errors import ConflictError, InputError
+from loraworks.errors import ConflictError, InputError, encodable
 from loraworks.terminal import plain, say
 
 cli = typer.Typer()
@@ -168,7 +168,7 @@ def chat(
     client, model = loraworks.Client(url, key), f"{model}:base" if base else model
     turns: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     for text in _typed() if message is None else [message]:
-        turns += [{"role": "user", "content": text.encode(errors="replace").decode()}]
+        turns += [{"role": "user", "content": encodable(text)}]
         answer = {"role": "assistant", "content": ""}
         for piece in client.chat_stream(model, turns, temperature=temperature, max_tokens=max_tokens):
             answer["content"] += piece

@@ -15,11 +15,9 @@ from starlette.types import Receive, Scope, Send
 
 from app.inference import schemas
 from app.inference.host import Event, Host, Turn
-from app.responses import error_body
+from app.responses import EVENTS, UNBUFFERED, error_body
 from loraworks.errors import LoraworksError, UnavailableError
 
-EVENTS = "text/event-stream"
-_UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 _RELAYED = ("content-type", "retry-after", "x-should-retry")
 _AWAY = (
     "The inference service is not answering. Start `loraworks inference`, or check LORAWORKS_INFERENCE_URL."
@@ -70,7 +68,7 @@ async def written(host: Host, turn: Turn, request: schemas.ChatRequest, stack: A
     about = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model}
     if request.stream:
         chunks = _chunks(events, about, request.stream_options.include_usage)
-        return StreamingResponse(chunks, headers=_UNBUFFERED, media_type=EVENTS)
+        return StreamingResponse(chunks, headers=UNBUFFERED, media_type=EVENTS)
     *pieces, result = [event async for event in events]
     message = {"content": "".join(piece["text"] for piece in pieces)}
     choice = {"message": message, "finish_reason": result["finish_reason"]}
@@ -115,7 +113,7 @@ async def forwarded(
         )
         kept = {name: answer.headers[name] for name in _RELAYED if name in answer.headers}
         if kept.get("content-type", "").startswith(EVENTS):
-            return StreamingResponse(relayed(), headers=kept | _UNBUFFERED)
+            return StreamingResponse(relayed(), headers=kept | UNBUFFERED)
         return Response(await answer.aread(), answer.status_code, kept)
     except httpx.HTTPError as error:
         raise UnavailableError(_AWAY) from error

@@ -9,10 +9,11 @@ the same with :base                                 its base, with training's te
 import re
 from dataclasses import dataclass
 
-from sqlalchemy import Select, select
-from sqlalchemy.orm import Session, contains_eager
+from sqlalchemy import Select
+from sqlalchemy.orm import Session
 
 from app.context import Context
+from app.projects.logic import TRAININGS
 from app.store import places
 from app.store.tables import Job, Project
 from loraworks import outputs
@@ -34,8 +35,8 @@ class Model:
         """The place of its weights."""
         if self.step is None:
             return None
-        folder = outputs.checkpoint_folder(self.step)
-        return places.of_project(self.project.id, str(self.project.job.folder), folder, "weights.safetensors")
+        path = f"{outputs.checkpoint_folder(self.step)}/{outputs.CHECKPOINT_WEIGHTS}.safetensors"
+        return places.of_project(self.project.id, str(self.project.job.folder), path)
 
 
 def tuned_name(project: Project, step: int | None = None) -> str:
@@ -44,8 +45,7 @@ def tuned_name(project: Project, step: int | None = None) -> str:
 
 
 def _trained(context: Context) -> Select[Project]:
-    query = select(Project).join(Project.job).options(contains_eager(Project.job))
-    return query.where(Job.kind == "train", context.caller.sees(Project)).order_by(Project.number.desc())
+    return TRAININGS.where(context.caller.sees(Project)).order_by(Project.number.desc())
 
 
 def able_to_chat(context: Context) -> Select[Project]:

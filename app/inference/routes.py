@@ -11,6 +11,7 @@ from app.context import Service
 from app.inference import answers, models, schemas
 from app.inference.host import Host, Turn
 from app.openai.shapes import Listing
+from app.responses import EVENTS
 from app.store.tables import Project
 from app.store.upkeep import Store
 
@@ -53,7 +54,7 @@ def get_model(id: str, context: Service) -> schemas.ChatModel:
 @router.post(
     "/chat/completions",
     response_model=schemas.ChatCompletion,
-    responses={200: {"content": {answers.EVENTS: {}}}},
+    responses={200: {"content": {EVENTS: {}}}},
 )
 async def create_chat_completion(body: schemas.ChatRequest, request: Request, context: Service) -> Response:
     """`model` is a `fine_tuned_model` or a completed project's id; with `:base` after it, that one's base."""

@@ -1,10 +1,8 @@
 """/v1/files: uploads, under OpenAI's names."""
 
 from typing import Annotated, Literal
-from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 from sqlalchemy import false, select
 
@@ -12,7 +10,7 @@ from app.context import Service
 from app.datasets import logic
 from app.datasets.routes import multipart, take_upload
 from app.openai.shapes import Listing
-from app.responses import After, IdempotencyKey, answers_with
+from app.responses import BYTES, After, IdempotencyKey, answers_with, download
 from app.store import paging, places
 from app.store.tables import Dataset
 from loraworks.errors import InputError
@@ -81,18 +79,13 @@ def get_file(id: str, context: Service) -> File:
         return _shown(logic.find(context, session, id))
 
 
-@router.get("/{id}/content", **answers_with("application/octet-stream"))
+@router.get("/{id}/content", **answers_with(BYTES))
 def get_file_content(id: str, context: Service) -> Response:
     """As it was sent."""
     with context.database.read() as session:
         upload = logic.find(context, session, id)
-    headers = {
-        "Content-Length": str(upload.size_bytes),
-        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(upload.filename)}",
-        "X-Content-Type-Options": "nosniff",
-    }
     pieces = context.storage.pieces(places.of_dataset(upload.sha256))
-    return StreamingResponse(pieces, headers=headers, media_type="application/octet-stream")
+    return download(upload.filename, pieces, BYTES, upload.size_bytes)
 
 
 @router.delete("/{id}")

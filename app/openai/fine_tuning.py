@@ -1,8 +1,6 @@
 """/v1/fine_tuning/jobs. A job is a project, with the same id."""
 
 from fastapi import APIRouter, Request
-from sqlalchemy import select
-from sqlalchemy.orm import contains_eager
 
 from app.context import Context, Service
 from app.openai import history, translation
@@ -11,7 +9,7 @@ from app.openai.shapes import Listing
 from app.projects import logic as projects
 from app.responses import After, IdempotencyKey, Limit
 from app.store import jobs, paging
-from app.store.tables import Job, Project
+from app.store.tables import Project
 from loraworks.errors import InputError
 
 router = APIRouter(prefix="/fine_tuning/jobs", tags=["OpenAI fine-tuning"])
@@ -57,12 +55,11 @@ def list_fine_tuning_jobs(
         metadata = project.labels.get("metadata") or {}
         return not metadata if "metadata" in given else wanted.items() <= metadata.items()
 
-    query = select(Project).join(Project.job).options(contains_eager(Project.job)).where(Job.kind == "train")
     size = _READ_AT_ONCE if wanted or "metadata" in given else limit + 1
-    found, more = list[Project](), True
+    found, more, seen = list[Project](), True, context.caller.sees(Project)
     while more and len(found) <= limit:
         with context.database.read() as session:
-            read, more = paging.page(session, Project, query, context.caller.sees(Project), after, size)
+            read, more = paging.page(session, Project, projects.TRAININGS, seen, after, size)
         found += filter(matches, read)
         after = read[-1].id if read else None
     return Listing(data=list(map(translation.job_of, found[:limit])), has_more=len(found) > limit)

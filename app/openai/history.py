@@ -90,7 +90,8 @@ def checkpoints(context: Context, project: Project, after: str | None, limit: in
     steps = sorted((int(found[1]) for found in whole if found and int(found[1]) < before), reverse=True)
     data = []
     for step in steps[:limit]:
-        state = b"".join(context.storage.pieces(f"{place}/{outputs.checkpoint_folder(step)}/state.json"))
+        folder = f"{place}/{outputs.checkpoint_folder(step)}"
+        state = b"".join(context.storage.pieces(f"{folder}/{outputs.CHECKPOINT_STATE}"))
         if not state:  # it was pruned meanwhile
             continue
         totals = json.loads(state)["totals"]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import delete, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, contains_eager
 
 from app.context import Context
 from app.keys import limits
@@ -31,6 +31,9 @@ from loraworks.spec import Spec
 
 _CHECK_SECONDS = 3
 _ALWAYS_FREE = {"name", "priority"}
+
+# The other projects only carry a plan.
+TRAININGS = select(Project).join(Project.job).options(contains_eager(Project.job)).where(Job.kind == "train")
 
 
 def not_found(project_id: str) -> NotFoundError:
@@ -142,14 +145,12 @@ def steer(
 def start(context: Context, project_id: str) -> dict[str, Any]:
     with context.database.read() as session:
         seen = find(context, session, project_id)
-    anew = seen.job.state in ("created", "failed", "cancelled")
+    anew = seen.job.state in jobs.STARTS_ANEW
     copies = copy_datasets(context, seen.id, Spec.parse(seen.spec)) if anew else {}
     spent, size = list(copies.values()), copied_bytes(context, copies)
 
     def transition(session: Session, project: Project) -> None:
-        if project.job.state in ("created", "failed", "cancelled") and not (
-            anew and project.spec == seen.spec
-        ):
+        if project.job.state in jobs.STARTS_ANEW and not (anew and project.spec == seen.spec):
             raise ConflictError("The project changed while it was being started. Start it again.")
         earlier = project.job
         jobs.start(session, project, copies)
@@ -186,7 +187,7 @@ def _changed(project: Project, changes: dict[str, Any]) -> Spec:
         # Files are copied for the workers when a project starts, and not when it is resumed.
         if {each.path for each in spec.evaluations if each.path} - {each.path for each in before.evaluations}:
             fixed.append("evaluations")
-    if fixed and state not in ("created", "failed", "cancelled"):
+    if fixed and state not in jobs.STARTS_ANEW:
         advice = (
             "Create a new project." if state == "completed" else "Cancel it first, or create a new project."
         )

@@ -4,16 +4,15 @@ import json
 from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated, Any
-from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Response
-from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.responses import PlainTextResponse
 
 from app.context import Context, Service
 from app.projects import curves, logic, schemas
 from app.projects.archives import zipped
 from app.projects.lines import blocks
-from app.responses import Page, answers_with
+from app.responses import AS_SENT, BYTES, Page, answers_with, download
 from app.store import jobs, places
 from loraworks import outputs
 from loraworks.errors import NotFoundError
@@ -22,8 +21,6 @@ from loraworks.sizes import MIB
 router = APIRouter(prefix="/projects/{id}", tags=["results"])
 
 _LOG_BYTES = 8 * MIB
-_BYTES = "application/octet-stream"
-_AS_SENT = {"X-Content-Type-Options": "nosniff"}
 
 
 def _place(context: Context, project_id: str) -> str | None:
@@ -54,12 +51,6 @@ def _metrics(context: Context, project_id: str) -> Iterator[bytes]:
     return blocks(context.storage.pieces(f"{place}/{outputs.METRICS}") if place else iter(()))
 
 
-def _download(name: str, pieces: Iterator[bytes], media_type: str, size: int | None = None) -> Response:
-    headers = _AS_SENT | {"Content-Disposition": f'attachment; filename="{quote(name)}"'}
-    headers |= {} if size is None else {"Content-Length": str(size)}
-    return StreamingResponse(pieces, headers=headers, media_type=media_type)
-
-
 @router.get("/metrics", response_model=Page[schemas.StepMetrics])
 def get_metrics(
     id: str,
@@ -76,7 +67,7 @@ def get_metrics(
 @router.get("/metrics.csv", **answers_with("text/csv"))
 def download_metrics(id: str, context: Service) -> Response:
     """The same for a spreadsheet: a row for each step so far."""
-    return _download("metrics.csv", curves.as_csv(curves.table_of(_metrics(context, id))), "text/csv")
+    return download("metrics.csv", curves.as_csv(curves.table_of(_metrics(context, id))), "text/csv")
 
 
 @router.get("/curves", response_model=schemas.Curves)
@@ -95,7 +86,7 @@ def get_logs(
     text = b""
     if place := _place(context, id):
         text = b"".join(context.storage.pieces(f"{place}/{outputs.LOG}", offset, offset + _LOG_BYTES))
-    return PlainTextResponse(text, headers=_AS_SENT | {"X-Next-Offset": str(offset + len(text))})
+    return PlainTextResponse(text, headers=AS_SENT | {"X-Next-Offset": str(offset + len(text))})
 
 
 @router.get("/artifacts", response_model=Page[schemas.Artifact])
@@ -108,18 +99,18 @@ def list_artifacts(id: str, context: Service) -> Any:
     return {"data": [{"path": name, "size_bytes": size} for name, (_, size) in found], "has_more": False}
 
 
-@router.get("/artifacts/{path:path}", **answers_with(_BYTES))
+@router.get("/artifacts/{path:path}", **answers_with(BYTES))
 def download_artifact(id: str, path: str, context: Service) -> Response:
     """One file, such as `lora_model.safetensors`. A folder's name with `.zip` gives all that is in it."""
     folder, name = path.removesuffix(".zip"), path.rpartition("/")[2]
     found = _artifacts(context, id, folder.partition("/")[0])
     if path in found:
         place, size = found[path]
-        return _download(name, context.storage.pieces(place, 0, size), _BYTES, size)
+        return download(name, context.storage.pieces(place, 0, size), BYTES, size)
     above = path.removesuffix(name)
     inside = {each.removeprefix(above): file for each, file in found.items() if each.startswith(f"{folder}/")}
     if inside and folder != path:
-        return _download(name, zipped(context.storage, inside), _BYTES)
+        return download(name, zipped(context.storage, inside), BYTES)
     raise NotFoundError(
         f'The project has no artifact "{path[:200]}". GET /api/v1/projects/{id}/artifacts lists them.', "path"
     )

@@ -4,15 +4,13 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Header, Query, Request
 from fastapi.responses import StreamingResponse
-from sqlalchemy import select
-from sqlalchemy.orm import contains_eager
 from starlette.concurrency import run_in_threadpool
 
 from app.context import Service
 from app.projects import logic, progress, schemas
 from app.projects.events import Cursor
 from app.projects.streams import Streams
-from app.responses import After, IdempotencyKey, Limit, Page, answers_with
+from app.responses import EVENTS, UNBUFFERED, After, IdempotencyKey, Limit, Page, answers_with
 from app.store import attempts, jobs, paging
 from app.store.tables import Job, Project
 from loraworks.spec import Spec
@@ -39,7 +37,7 @@ def list_projects(
     limit: Limit = 100,
 ) -> Any:
     """The newest first."""
-    query = select(Project).join(Project.job).options(contains_eager(Project.job)).where(Job.kind == "train")
+    query = logic.TRAININGS
     query = query.where(Job.state == status, context.caller.sees(Job)) if status else query
     if search:
         query = query.where(Project.search_text.contains(search.casefold(), autoescape=True))
@@ -94,7 +92,7 @@ async def get_progress(id: str, context: Service) -> Any:
     raise logic.not_found(id)
 
 
-@router.get("/{id}/events", **answers_with("text/event-stream"))
+@router.get("/{id}/events", **answers_with(EVENTS))
 async def stream_events(
     id: str,
     context: Service,
@@ -109,11 +107,8 @@ async def stream_events(
     if not (sight := await streams.first_sight(id, context.caller)):
         raise logic.not_found(id)
     cursor = Cursor.parse(last_event_id) if last_event_id else None
-    return StreamingResponse(
-        streams.follow(id, context.caller, sight, cursor, seconds),
-        headers={"Cache-Control": "no-store", "X-Accel-Buffering": "no"},
-        media_type="text/event-stream",
-    )
+    events = streams.follow(id, context.caller, sight, cursor, seconds)
+    return StreamingResponse(events, headers=UNBUFFERED, media_type=EVENTS)
 
 
 @router.get("/{id}/attempts", response_model=Page[schemas.Attempt])

@@ -23,6 +23,7 @@ from loraworks.spec import Spec
 
 State = Literal["created", "queued", "running", "paused", "completed", "failed", "cancelled"]
 ENDED = ("completed", "failed", "cancelled")
+STARTS_ANEW = ("created", "failed", "cancelled")
 LOST_LEASES = "lost_leases"
 
 

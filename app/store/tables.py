@@ -16,6 +16,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
+from loraworks.errors import encodable
+
 NO_KEY = ""  # the owner of what was made before any key existed
 
 # SQLite numbers rows by itself only if the key's type is exactly INTEGER.
@@ -29,7 +31,7 @@ class _Text(TypeDecorator[str]):
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return value and value.replace("\0", "\ufffd").encode(errors="replace").decode()
+        return value and encodable(value.replace("\0", "\ufffd"))
 
 
 class Base(DeclarativeBase):

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from loraworks.data.examples import IGNORED
 from loraworks.data.messages import as_json, as_text, check_length, read_messages, read_tools, read_transcript
 from loraworks.data.records import Message, Record
 from loraworks.data.rows import RowError
 from loraworks.spec import DataSpec
 
-IGNORED = -100
 NO_ANSWER = "it has no assistant turn to learn from."
 
 Values = dict[str, Any]  # by part: "prompt", "completion", ...

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+IGNORED = -100  # a label that is not trained, as in transformers
+
 
 class Example(NamedTuple):
     """`extras` may have:

@@ -10,7 +10,7 @@ from typing import Any
 
 from loraworks.data.messages import as_json, as_text
 from loraworks.data.rows import RowError
-from loraworks.errors import DataError, did_you_mean
+from loraworks.errors import DataError, did_you_mean, encodable
 from loraworks.spec import Head
 
 MOST_LABELS = 100_000
@@ -72,7 +72,7 @@ class LabelReader:
         whole = isinstance(cell, float) and cell.is_integer()
         label = str(int(cell)) if whole else as_text(cell, self._what).strip()
         label = label[:-2] if label.endswith(".0") and label[:-2].isdecimal() else label
-        if not 0 < len(label) <= 1024 or label != label.encode(errors="replace").decode():
+        if not 0 < len(label) <= 1024 or label != encodable(label):
             raise RowError(f"{self._what} should have labels of 1 to 1,024 characters of valid text.")
         if not (labels := self.head.labels) or label in self._listed:
             return label

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loraworks.data.building import IGNORED
-from loraworks.data.examples import Example
+from loraworks.data.examples import IGNORED, Example
 from loraworks.data.held_out import held_out_mask
 from loraworks.data.labels import settle_heads
 from loraworks.data.reading import RecordReader, holds_preferences, record_readers

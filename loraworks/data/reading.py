@@ -15,7 +15,7 @@ from loraworks.data.records import Record, content_key
 from loraworks.data.rows import Reading, Row, RowError, Tally
 from loraworks.data.shapes import Shape, find_column, given_columns, readings, why_unclear
 from loraworks.data.sources import FileSource, Source, Uploads, find_source
-from loraworks.errors import DataError
+from loraworks.errors import DataError, encodable
 from loraworks.spec import Dataset, DataSpec
 
 NO_LABEL = "no label and no trained token"
@@ -82,7 +82,7 @@ class RecordReader:
         self.tally.dropped["invalid"] += 1
         if len(self.tally.invalid) < LISTED_FAULTS:
             # Quoted user text may hold the very bytes that are at fault.
-            self.tally.invalid.append(f"{place}: {error}".encode(errors="replace").decode())
+            self.tally.invalid.append(encodable(f"{place}: {error}"))
         elif not self._spec.skip_invalid_rows:
             self.raise_faults(more=True)
 
@@ -141,19 +141,17 @@ class RecordReader:
         """The commonest reading among the first rows. It settles rows that are unclear alone."""
         named = [(row, tuple(row.fields)) for row in head if isinstance(row.fields, dict)]
         for _, names in named[:1]:
-            self.tally.columns = [name[:60].encode(errors="replace").decode() for name in names[:30]]
+            self.tally.columns = [encodable(name[:60]) for name in names[:30]]
         clear = Counter(options[0] for _, names in named if len(options := self._readings(names)) == 1)
         if named and clear.total() * 2 < len(named):
             row, names = next((row, names) for row, names in named if len(self._readings(names)) != 1)
             if not clear or self._readings(names):
                 why = why_unclear(names, self._given, self._readings(names))
-                raise DataError(f"{row.place}: {why}".encode(errors="replace").decode(), "columns")
+                raise DataError(encodable(f"{row.place}: {why}"), "columns")
         for part, wanted in self._given.items():
             if named and not any(find_column(wanted, names) for _, names in named):
                 why = why_unclear(named[0][1], {part: wanted}, [])
-                raise DataError(
-                    f"{named[0][0].place}: {why}".encode(errors="replace").decode(), f"columns.{part}"
-                )
+                raise DataError(encodable(f"{named[0][0].place}: {why}"), f"columns.{part}")
         return max(clear, key=lambda shape: (clear[shape], len(shape.required)), default=None)
 
     def _plan_for(self, names: Names, usual: Shape | None) -> tuple[str, str, dict[str, str], Names]:
@@ -174,7 +172,7 @@ class RecordReader:
         )
         used = *shape.columns.values(), *numbers
         if unused := [name[:40] for name in self._to_learn(names) if name not in used]:
-            listed = ", ".join(unused[:10]).encode(errors="replace").decode()
+            listed = encodable(", ".join(unused[:10]))
             self.tally.note(f"{self.source.name}: these columns are not used: {listed}.")
         return shape.kind, shape.describe(), shape.columns, numbers
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loraworks.data.building import IGNORED
-from loraworks.data.examples import Example
+from loraworks.data.examples import IGNORED, Example
 from loraworks.data.prepare import Prepared
 from loraworks.data.rows import tally_report
 from loraworks.data.tokenizing import settle_lengths
@@ -110,8 +109,7 @@ def _notes(data: Prepared, report: dict[str, Any]) -> list[str]:
     if report["truncated"]:
         notes.append(
             f"{report['truncated']} sequence(s) were cut at max_seq_length, {report['max_seq_length']} "
-            "tokens, "
-            "and lose their end. Raise it, or set overlong=drop."
+            "tokens, and lose their end. Raise it, or set overlong=drop."
         )
     if report["held_out_overlap"]:
         notes.append(

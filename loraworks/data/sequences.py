@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loraworks.data.building import IGNORED
-from loraworks.data.examples import Example
+from loraworks.data.examples import IGNORED, Example
 from loraworks.data.records import Record
 from loraworks.data.rendering import Span
 from loraworks.data.rows import RowError

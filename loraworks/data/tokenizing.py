@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from loraworks.data.building import IGNORED
+from loraworks.data.examples import IGNORED
 from loraworks.data.reading import NO_LABEL, RecordReader
 from loraworks.data.records import Message, Record
 from loraworks.data.rendering import Rendered, Renderer, Span

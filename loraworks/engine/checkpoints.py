@@ -25,7 +25,6 @@ from loraworks.ranks.group import ALONE, Ranks
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-_STATE = "state.json"
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Checkpoint:
 
     @torch.no_grad()
     def load_weights(self, parameters: Mapping[str, torch.Tensor]) -> None:
-        weights = self.tensors("weights")
+        weights = self.tensors(outputs.CHECKPOINT_WEIGHTS)
         if {n: w.shape for n, w in weights.items()} != {n: p.shape for n, p in parameters.items()}:
             raise ConflictError(
                 f"The checkpoint {self.folder.name} is of another model. Start a new run.", "base_model"
@@ -76,7 +75,7 @@ class Checkpoints:
                 )
             shutil.copyfile(self._output / outputs.METRICS, folder / outputs.METRICS)
             files = {path.name: _sha256(path) for path in sorted(folder.iterdir())}
-            (folder / _STATE).write_text(
+            (folder / outputs.CHECKPOINT_STATE).write_text(
                 outputs.to_json({"format_version": FORMAT, **state, "files": files}, 2)
             )
 
@@ -91,7 +90,7 @@ class Checkpoints:
         """None, with a warning, if it is damaged."""
         folder = self._folder(step)
         try:
-            state = json.loads((folder / _STATE).read_bytes())
+            state = json.loads((folder / outputs.CHECKPOINT_STATE).read_bytes())
             if state["format_version"] > FORMAT:
                 raise ConflictError(
                     f"The checkpoint {folder} was written by a newer loraworks. Upgrade to go on with it."

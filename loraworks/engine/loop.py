@@ -239,7 +239,7 @@ class Loop:
             "scaler": stepper.scaler.state_dict(),
         }
         tensors: dict[str, Any] = {
-            "weights": self.task.parameters | self.task.buffers(),
+            outputs.CHECKPOINT_WEIGHTS: self.task.parameters | self.task.buffers(),
             "optimizer": optimizer_state(stepper.optimizer, self.task.parameters),
             "random": {"torch": torch.get_rng_state()},
             "prepared": self._prepared,

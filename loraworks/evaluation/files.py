@@ -63,8 +63,7 @@ def choices_of(evaluation: Evaluation, record: Record) -> tuple[list[str], int]:
     if not 2 <= len(choices) <= MOST_CHOICES or not all(choices):
         raise DataError(
             f'{record.place}: "{evaluation.choices_column}" should be a list of 2 to {MOST_CHOICES:,} '
-            "answers. If "
-            "they are in another column, set choices_column."
+            "answers. If they are in another column, set choices_column."
         )
     answer = answer_of(record)
     for names in (choices, list(string.ascii_uppercase[: len(choices)]), list(map(str, range(len(choices))))):

@@ -5,7 +5,7 @@ import os
 from functools import cache
 from typing import Any
 
-from loraworks.errors import SpecError, did_you_mean, first_line
+from loraworks.errors import SpecError, did_you_mean, first_line, how_to_install
 from loraworks.evaluation.intervals import Z
 from loraworks.models.subject import Subject
 from loraworks.spec import Evaluation, Spec
@@ -34,7 +34,7 @@ class HarnessMeasure:
             self._tasks = _index(own, False)
         except ImportError:
             raise SpecError(
-                f"{what} needs the harness: pip install 'loraworks[harness]'.", "evaluations"
+                f"{what} needs the harness. {how_to_install('harness')}.", "evaluations"
             ) from None
         if not set(self._names) <= set(self._tasks.all_tasks):  # theirs take many seconds to list
             self._tasks = _index(own, True)
@@ -58,8 +58,7 @@ class HarnessMeasure:
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
-        subject.plain.activate()
-        subject.plain.current.step = None
+        subject.use_as_stock()
         decoder = subject.vocabulary.architecture == "decoder"
         model = HFLM(
             pretrained=subject.model,

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from loraworks import outputs
 from loraworks.data.images.prepare import Pictures
-from loraworks.errors import TrainingError
+from loraworks.export.faults import not_published
 from loraworks.models.adapter import ADAPTER_NAME
 from loraworks.models.diffusion.adapter import adapted_layers, remove_adapters
 from loraworks.models.diffusion.layout import Layout
@@ -146,8 +146,5 @@ def export_adapter(
             "output differs from the trained model's": lambda: difference <= tolerance,
         }
         if fault := next((fault for fault, holds in checks.items() if not holds()), None):
-            raise TrainingError(
-                f"The result was not published: loaded back, its {fault}. The checkpoints are kept. If "
-                "training diverged, lower learning_rate."
-            )
+            raise not_published(fault)
     return {"passed": True, "tensors": len(tensors), "relative_difference": difference}

@@ -13,9 +13,9 @@ from transformers import GenerationConfig
 
 from loraworks import outputs
 from loraworks.data.prepare import Prepared
-from loraworks.errors import TrainingError
 from loraworks.export.card import model_card
 from loraworks.export.description import Description
+from loraworks.export.faults import not_published
 from loraworks.models.base import load_base, response
 from loraworks.models.heads import save_heads
 from loraworks.models.subject import Subject
@@ -115,8 +115,5 @@ def _check(subject: Subject, ids: torch.Tensor, folder: Path, checks: dict[str, 
         "heads differ from the trained ones": not heads or _same(load_file(folder / outputs.HEADS), heads),
     } | checks
     if failed := [fault for fault, holds in checks.items() if not holds]:
-        raise TrainingError(
-            f"The result was not published: loaded back, its {failed[0]}. The checkpoints are kept. If "
-            "training diverged, lower learning_rate."
-        )
+        raise not_published(failed[0])
     return {"passed": True, "tensors": len(trained), "max_logit_difference": difference}

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from loraworks.data.building import IGNORED
-from loraworks.data.examples import Example, sequences_of
+from loraworks.data.examples import IGNORED, Example, sequences_of
 from loraworks.engine.task import Choice
 from loraworks.errors import LoraworksError, first_line
 from loraworks.fast.attention import Unsupported

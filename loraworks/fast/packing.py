@@ -11,8 +11,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from loraworks.data.building import IGNORED
-from loraworks.data.examples import Example
+from loraworks.data.examples import IGNORED, Example
 from loraworks.fast.passes import sent
 
 _LEAST_SHARED = 4  # fewer tokens do not repay gathering the keys

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loraworks.data.building import IGNORED
-from loraworks.data.examples import Example, sequences_of
+from loraworks.data.examples import IGNORED, Example, sequences_of
 from loraworks.fast import attention
 from loraworks.fast.lora import is_adapted, set_fused
 from loraworks.fast.loss import OutputHead

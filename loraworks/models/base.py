@@ -28,8 +28,7 @@ def skeleton(name: str, config: Any, dtype: torch.dtype = torch.float32) -> Any:
     if type(config) not in kind._model_mapping and kind.__name__ not in getattr(config, "auto_map", ()):
         raise ModelError(
             f'base_model "{name}" is a {config.model_type} model, not a language model. Use a decoder such '
-            "as "
-            "Llama, an encoder such as BERT, or an encoder-decoder such as T5.",
+            "as Llama, an encoder such as BERT, or an encoder-decoder such as T5.",
             "base_model",
         )
     with loading(name, "architecture"), torch.device("meta"):

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from loraworks.errors import ModelError, SpecError
+from loraworks.errors import ModelError, SpecError, how_to_install
 from loraworks.models.diffusion.public import PUBLIC
 from loraworks.models.hub import location
 from loraworks.paths import HUB_ID, exists
@@ -37,8 +37,8 @@ def draws(name: str) -> bool:
 def need_packages(*modules: str) -> None:
     if missing := next((module for module in modules if not find_spec(module)), None):
         raise ModelError(
-            f"Stable Diffusion needs {missing.replace('PIL', 'Pillow')}, which is not installed. Run "
-            '`pip install "loraworks[images]"`.',
+            f"Stable Diffusion needs {missing.replace('PIL', 'Pillow')}, which is not installed. "
+            f"{how_to_install('images')}.",
             "base_model",
         )
 

@@ -38,6 +38,11 @@ class Subject:
         self.path: Path = self.plain
         self.between: Callable[[], None] = lambda: None  # called before each pass
 
+    def use_as_stock(self) -> None:
+        """With no hooks and no dropout, for code that is not ours to call the model."""
+        self.plain.activate()
+        self.plain.current.step = None
+
     @contextmanager
     def base(self) -> Iterator["Subject"]:
         """The model that training began with, with no adapter and no heads."""
@@ -51,8 +56,7 @@ class Subject:
             found.between = self.between
             return found
 
-        self.plain.activate()
-        self.plain.current.step = None
+        self.use_as_stock()
         if spec.method == "full":
             model = load_base(spec.base_model, self.vocabulary.config, self.model.device, dtype)
             add_new_tokens(model, self.vocabulary)
@@ -100,8 +104,7 @@ class Subject:
     @torch.no_grad()
     def written(self, prompts: Sequence[list[int]], most_tokens: int) -> list[str]:
         """Greedy answers."""
-        self.plain.activate()
-        self.plain.current.step = None
+        self.use_as_stock()
         decoder, answers = self.vocabulary.architecture == "decoder", list[str]()
         context = (self.vocabulary.context if decoder else None) or 10**9
         # A batch stops where its longest prompt fills the context, so near that each goes alone.

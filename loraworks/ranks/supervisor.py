@@ -24,7 +24,7 @@ from typing import IO, Any
 from loraworks.engine.reporting import Progress, Reporter, Stopped
 from loraworks.errors import CrashError, LoraworksError, SpecError, error_from_code
 from loraworks.memory.host import free_memory
-from loraworks.process_tree import kill_tree
+from loraworks.process_tree import how_it_ended, kill_tree
 from loraworks.sizes import MIB, format_size
 from loraworks.spec import Spec
 
@@ -69,8 +69,7 @@ def _error(event: Event) -> LoraworksError:
 
 def _death(ending: Event) -> RankDied:
     status = ending.get("status") or 1
-    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-    cause = f"{ending['who']} {how}" if ending.get("status") else "The ranks lost contact"
+    cause = f"{ending['who']} {how_it_ended(status)}" if ending.get("status") else "The ranks lost contact"
     death = RankDied(f"{cause}, so all ranks were ended. Resume the run to go on from its last checkpoint.")
     death.exit_status = status
     return death

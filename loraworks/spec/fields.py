@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from loraworks.errors import SpecError, did_you_mean
+from loraworks.errors import SpecError, did_you_mean, encodable
 from loraworks.sizes import parse_size
 
 
@@ -136,7 +136,7 @@ def spec_error(faults: list[Any]) -> SpecError:
             problem = f"{wanted.removeprefix('Input ')}, but it is {_shown(fault.get('input'))}."
         params.append(param)
         sentences.append(f"{param or 'The spec'} {problem}")
-    return SpecError(" ".join(sentences).encode(errors="replace").decode(), params[0] or None)
+    return SpecError(encodable(" ".join(sentences)), params[0] or None)
 
 
 def _shown(value: object) -> str:

@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from loraworks.errors import SpecError, first_line
+from loraworks.errors import SpecError, first_line, how_to_install
 from loraworks.process_tree import kill_tree
 from loraworks.spec import Spec
 
@@ -34,8 +34,8 @@ def check_trackers(spec: Spec) -> None:
     for name in spec.report_to:
         if find_spec(name) is None:
             raise SpecError(
-                f"report_to has {name}, which is not installed where the trainer runs. Install loraworks "
-                f'with that extra (pip install ".[{name}]"), or leave it out.',
+                f"report_to has {name}, which is not installed where the trainer runs. "
+                f"{how_to_install(name)}, or leave it out.",
                 "report_to",
             )
 

@@ -10,7 +10,7 @@ import loraworks
 from loraworks import Spec
 from loraworks.engine.reporting import Stopped
 from loraworks.errors import ConflictError, StorageError
-from loraworks.run import run_training
+from loraworks.run.training import run_training
 from tests import tiny
 
 

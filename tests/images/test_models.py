@@ -13,7 +13,7 @@ from loraworks import ModelError, Spec, SpecError
 from loraworks.models.diffusion.layout import find_layout
 from loraworks.models.diffusion.parts import load_part
 from loraworks.models.kinds import draws
-from loraworks.run import recipe_of
+from loraworks.run.recipes import recipe_of
 from tests.images import studio
 
 

@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 import loraworks
 from loraworks.engine.reporting import Stopped
 from loraworks.memory.host import resident
-from loraworks.run import run_training
+from loraworks.run.training import run_training
 from loraworks.work import import_everything
 
 RANK = int(os.environ["RANK"])

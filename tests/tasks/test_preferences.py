@@ -11,7 +11,7 @@ from trl import DPOConfig, DPOTrainer
 import loraworks
 from loraworks import DataError
 from loraworks.engine.reporting import Stopped
-from loraworks.run import run_training
+from loraworks.run.training import run_training
 from loraworks.spec import Spec
 from tests import tiny
 from tests.stepping import assert_agrees, copy_into, ready

@@ -10,7 +10,7 @@ from loraworks.data.images.captions import Captions, repeats
 from loraworks.data.reading import LISTED_FAULTS
 from loraworks.data.rows import RowError, Tally
 from loraworks.data.sources import Uploads, find_source
-from loraworks.errors import DataError
+from loraworks.errors import DataError, encodable
 from loraworks.models.kinds import need_packages
 from loraworks.spec import Dataset, ImageSpec
 
@@ -70,7 +70,7 @@ class AlbumReader:
 
     def _reject(self, fault: str) -> None:
         if len(self.tally.invalid) < LISTED_FAULTS:
-            self.tally.invalid.append(fault.encode(errors="replace").decode())
+            self.tally.invalid.append(encodable(fault))
         else:
             self._raise_faults()
 

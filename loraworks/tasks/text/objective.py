@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from loraworks.data.building import IGNORED
-from loraworks.data.examples import Example
+from loraworks.data.examples import IGNORED, Example
 from loraworks.engine.task import Sums
 from loraworks.fast.passes import Pass
 

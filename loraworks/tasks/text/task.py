@@ -185,8 +185,7 @@ class TextTask(Task):
         found |= {"writes_text": self._data.vocabulary.architecture != "encoder"}
         found |= self._comparison.run(subject, reporting)
         reporting.update(phase="exporting")
-        subject.plain.activate()
-        subject.plain.current.step = None
+        subject.use_as_stock()
         description = Description.of(spec, self._data)
         return found | {"export_check": export_model(subject, spec, self._data, description, result, folder)}
 

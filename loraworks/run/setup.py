@@ -1,24 +1,23 @@
-"""From a spec to a job that is ready for its first step: data, model, path and plan."""
+"""From a spec to a loaded job: its data, device, model and path."""
 
 import gc
 import logging
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
 from loraworks.engine.reporting import Reporting
-from loraworks.engine.task import Choice, Recipe, Task
+from loraworks.engine.task import Recipe
 from loraworks.errors import DataError, SpecError
-from loraworks.fast.compiling import compile_kernels, native_library, use_native_kernels, use_plain_kernels
+from loraworks.fast.compiling import use_native_kernels, use_plain_kernels
 from loraworks.memory.advice import suggestions
 from loraworks.memory.meters import Meter, meter_for
 from loraworks.memory.shortfall import Shortfall, shortfall
-from loraworks.memory.tuner import Plan, Tuner
+from loraworks.memory.tuner import Plan
 from loraworks.models.devices import (
     PRECISIONS,
     choose_device,
@@ -29,6 +28,7 @@ from loraworks.models.devices import (
 from loraworks.ranks.group import Ranks
 from loraworks.ranks.place import placed
 from loraworks.ranks.sharding import held_parameters
+from loraworks.run.loaded import Loaded
 from loraworks.sizes import MIB, format_size
 from loraworks.spec import Spec
 from loraworks.trackers import check_trackers
@@ -36,9 +36,6 @@ from loraworks.trackers import check_trackers
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-_COMPILE_FROM_SECONDS = 900  # torch.compile takes half a minute the first time
-_REHEARSED_TOKENS = 96
 
 # What may differ from one machine of a job to the next.
 _LOCAL = {
@@ -136,14 +133,14 @@ class Setup:
         return work()
 
     @contextmanager
-    def loaded(self) -> Iterator["Loaded"]:
+    def loaded(self) -> Iterator[Loaded]:
         with process_settings(self.spec, self.device):
             try:
                 yield from self._loaded()
             finally:
                 use_plain_kernels()
 
-    def _loaded(self) -> Iterator["Loaded"]:
+    def _loaded(self) -> Iterator[Loaded]:
         ranks, where = self.ranks, device_name(self.device)
         for note in self.notes:
             log.warning("%s", note)
@@ -158,16 +155,13 @@ class Setup:
             meter.budget, meter.limited = min(ranks.gather((meter.budget, meter.limited)))
             self.meter = meter
             self._reporting.update(phase="loading")
-            weights, before = (
-                sum(self._parts().values()),
-                int(ranks.most(meter.used())),
-            )
+            weights, before = sum(self._parts().values()), int(ranks.most(meter.used()))
             fits = before + weights <= meter.budget
             if not fits or not (loaded := ranks.fitting(lambda: self._load(meter))):
                 raise self._no_room(meter, before, weights)
             yield loaded
 
-    def _load(self, meter: Meter) -> "Loaded":
+    def _load(self, meter: Meter) -> Loaded:
         ranks = self.ranks
         self.recipe.cache(self.spec, meter, self._reporting.update)
         task = self.recipe.load(self.spec, self.dtype, meter, ranks if self.parallelism == "fsdp" else None)
@@ -193,11 +187,8 @@ class Setup:
         return Loaded(self, task, meter, choice, ranks.gather(held_parameters(task.model)))
 
     def note_uncompiled(self, fault: str | None) -> None:
-        if (
-            fault
-            and (note := f"The kernels could not be compiled ({fault}), so they run uncompiled.")
-            not in self.notes
-        ):
+        note = f"The kernels could not be compiled ({fault}), so they run uncompiled."
+        if fault and note not in self.notes:
             self.notes.append(note)
             log.warning("%s", note)
 
@@ -210,8 +201,7 @@ class Setup:
         runtime = before + 256 * MIB  # kernels, their caches and the check of the fast path are yet to come
         why = (
             f"({format_size(weights)} for weights and optimiser, {format_size(runtime)} for the runtime, "
-            "and an "
-            f"estimated {format_size(activations)} for its longest example)"
+            f"and an estimated {format_size(activations)} for its longest example)"
         )
         fixes = [f"lower rank or {spec.size_setting()}"] if before + weights <= meter.budget else []
         return shortfall(
@@ -251,75 +241,4 @@ class Setup:
             "total_steps": self.order.total_steps,
             "trainable_parameters": self.census.trained,
             "total_parameters": self.census.total,
-        }
-
-
-@dataclass(frozen=True)
-class Loaded:
-    setup: Setup
-    task: Task
-    meter: Meter
-    fast_path: Choice
-    parameters_per_rank: list[int]
-
-    def measure_plan(self, memory_kills: int = 0) -> Plan:
-        setup, order = self.setup, self.setup.order
-        sizes = order.per_step, order.total_steps, setup.recipe.mean_length
-        plan = Tuner(setup.spec, self.task, self.meter, setup.ranks, *sizes).plan(memory_kills)
-        return replace(plan, compiled=self._compiles(plan))
-
-    def _compiles(self, plan: Plan) -> bool:
-        if self.setup.device.type == "cpu":
-            return native_library(self.task.dtype) is not None
-        long = self.setup.spec.compile is True or plan.expected_seconds > _COMPILE_FROM_SECONDS
-        return long and self.task.gains_from_compiling and self.fast_path.used
-
-    def compiled(self, plan: Plan) -> Plan:
-        """The plan, with the kernels compiled if it asks for that and it can be done. A CPU's are already."""
-        if self.setup.spec.compile is True and not self.fast_path.used:
-            self.setup.note_uncompiled("they need the fast path")
-        if not plan.compiled or self.setup.device.type == "cpu":
-            return plan
-        task, started = self.task, time.monotonic()
-        piece = [task.shortened(example, _REHEARSED_TOKENS) for example in task.longest(2)]
-
-        def rehearse() -> None:
-            torch.autograd.grad(task.rehearsed(piece), list(task.parameters.values()), allow_unused=True)
-
-        fault = compile_kernels(rehearse)
-        self.meter.release()
-        self.setup.note_uncompiled(fault)
-        if not fault:
-            log.info("Compiled the kernels in %.0f s.", time.monotonic() - started)
-        return replace(plan, compiled=not fault)
-
-    def conditions(self, memory_kills: int) -> list[Any]:
-        """A stored plan holds for as long as these do."""
-        spec = self.setup.spec
-        settings = (
-            spec.mixed_precision,
-            spec.memory_limit,
-            spec.micro_batch_tokens,
-            spec.use_gradient_checkpointing,
-            spec.compile,
-        )
-        ranks = self.setup.ranks
-        devices = ranks.gather(device_name(self.setup.device))
-        return [
-            *devices,
-            self.setup.parallelism,
-            self.fast_path.used,
-            all(ranks.gather(native_library(self.task.dtype) is not None)),
-            memory_kills,
-            *ranks.from_first(lambda: settings),
-        ]
-
-    def describe(self, plan: Plan) -> dict[str, Any]:
-        return {
-            "fits": True,
-            **asdict(plan),
-            "gradient_checkpointing": plan.checkpointed_layers > 0,
-            **self.setup.describe(),
-            "parameters_per_rank": self.parameters_per_rank,
-            "fast_path": asdict(self.fast_path),
         }

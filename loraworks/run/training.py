@@ -1,19 +1,15 @@
-"""A whole run, top to bottom: set up, plan, train, export, report."""
+"""A training run, top to bottom."""
 
-import fcntl
 import logging
-import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from loraworks import outputs
 from loraworks.data.sources import Uploads
@@ -22,113 +18,25 @@ from loraworks.engine.loop import Loop, Totals
 from loraworks.engine.reporting import Reporter, Reporting, Verdict
 from loraworks.engine.stepper import Stepper
 from loraworks.engine.task import Recipe
-from loraworks.errors import ConflictError, DoesNotFitError, LoraworksError, writing_to
-from loraworks.memory.estimate import Outline, estimate
+from loraworks.errors import ConflictError, DoesNotFitError, writing_to
 from loraworks.memory.exhaustion import unless_out_of_memory
 from loraworks.memory.kernel_thread import on_kernel_thread
-from loraworks.memory.shortfall import Shortfall
 from loraworks.memory.tuner import Plan
-from loraworks.models.imports import import_bitsandbytes
-from loraworks.models.kinds import draws, need_packages
 from loraworks.ranks.group import Ranks, join
 from loraworks.ranks.place import ranks_to_start
 from loraworks.ranks.supervisor import on_ranks
-from loraworks.readiness import Loaded, Setup
+from loraworks.run.folder import owning
+from loraworks.run.loaded import Loaded
+from loraworks.run.recipes import recipe_of
+from loraworks.run.setup import Setup
 from loraworks.sizes import format_size
-from loraworks.spec import Spec, device_size
-from loraworks.tasks.module import WEIGHTS, Given, ModuleRecipe
-from loraworks.tasks.text.outline import text_outline
-from loraworks.tasks.text.recipe import TextRecipe
+from loraworks.spec import Spec
 from loraworks.trackers import tracking
 
 log = logging.getLogger(__name__)
 
 REPORT_FORMAT = 1
 _VERDICTS: tuple[Verdict | None, ...] = (None, "pause", "cancel")  # a later one overrules an earlier
-
-
-def train(
-    spec: Spec | Mapping[str, Any], output: str | os.PathLike[str], *, resume: bool = False
-) -> dict[str, Any]:
-    """Train, write the adapter under `output`, and return the run's report.
-
-    One device is trained on in this process, and several in a process each. Under torchrun, every
-    rank makes this call.
-
-    With `resume`, go on from the newest checkpoint in `output`. Progress goes to the `loraworks`
-    logger. Raises a `LoraworksError` that names the cause and the fix.
-    """
-    return run_training(Spec.parse(spec), Path(output), lambda progress: None, resume=resume)
-
-
-def train_module(
-    module: Any,
-    losses: Callable[[Any, list[Any]], Mapping[str, Any]],
-    examples: Sequence[Any],
-    output: str | os.PathLike[str],
-    *,
-    weights: Mapping[str, float],
-    counts: Callable[[list[Any]], Mapping[str, int]] | None = None,
-    held_out: Sequence[Any] = (),
-    settings: Mapping[str, Any] | None = None,
-    resume: bool = False,
-) -> dict[str, Any]:
-    """Train your own `torch.nn.Module` in place, in this process, and return the run's report.
-
-    `losses(module, some_examples)` gives each term of `weights`, summed over those examples. A term is
-    divided by the step's count of it: the number of examples, unless `counts(examples)` has another.
-    `settings` are the spec's, for the schedule, the device and what is kept.
-    """
-    given = Given(module, losses, weights, counts, examples, held_out)
-    spec, recipe_for = given.spec(settings or {}), partial(ModuleRecipe, given)
-    return run_training(spec, Path(output), lambda progress: None, resume=resume, recipe_for=recipe_for)
-
-
-def plan(spec: Spec | Mapping[str, Any], *, device_memory: int | str | None = None) -> dict[str, Any]:
-    """Measure whether and how a job fits on this machine. `fits` and `peak_memory_bytes` are always there.
-
-    With `device_memory`, in bytes or as `"24GiB"`, estimate it for a device of that size, with no weights.
-    """
-    return run_planning(Spec.parse(spec), {}, None if device_memory is None else device_size(device_memory))
-
-
-def recipe_of(uploads: Uploads, spec: Spec) -> Recipe:
-    return _diffusion(spec, uploads, to_train=True) if draws(spec.base_model) else TextRecipe(spec, uploads)
-
-
-def _outline(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Outline:
-    if draws(spec.base_model):
-        return _diffusion(spec, uploads, to_train=False).outline(dtype)
-    return text_outline(spec, uploads, dtype)
-
-
-def _diffusion(spec: Spec, uploads: Uploads, *, to_train: bool) -> Any:
-    need_packages("diffusers", "PIL")
-    import_bitsandbytes()  # before diffusers does
-    from loraworks.tasks.diffusion.recipe import DiffusionRecipe
-
-    return DiffusionRecipe(spec, uploads, to_train=to_train)
-
-
-def run_planning(spec: Spec, uploads: Uploads, device_memory: int | None) -> dict[str, Any]:
-    if device_memory:
-        return estimate(spec, partial(_outline, spec, uploads), device_memory)
-    if ranks_to_start(spec):
-        return on_ranks(spec, {"kind": "plan", "uploads": dict(uploads)}, lambda progress: None)
-
-    def measure() -> dict[str, Any]:
-        with setup.loaded() as loaded:
-            found = loaded.measure_plan()
-            return loaded.describe(found) | setup.advice(found.peak_memory_bytes, found)
-
-    ranks = join(spec)
-    with ranks.together():
-        setup = Setup(spec, partial(recipe_of, uploads), Reporting(lambda progress: None), ranks)
-        try:
-            return setup.with_fallback(measure) | {"notes": setup.notes}
-        except Shortfall as error:
-            refusal = {"fits": False, "peak_memory_bytes": error.needed, "reason": error.message}
-            return refusal | setup.describe() | setup.advice(error.needed, None) | {"notes": setup.notes}
 
 
 def run_training(
@@ -162,7 +70,7 @@ def run_training(
 
     ranks = join(spec)
     reporting = Reporting(_agreed(reporter, ranks))
-    with ranks.together(), writing_to(output), _owning(output, resume) if ranks.first else nullcontext():
+    with ranks.together(), writing_to(output), owning(output, resume) if ranks.first else nullcontext():
         if (report := unless_out_of_memory(run)) is None:
             raise DoesNotFitError(
                 "Memory ran out outside a training pass. Free some, or raise memory_limit.", "memory_limit"
@@ -309,32 +217,3 @@ def _starting_point(setup: Setup, checkpoints: Checkpoints, may_start_over: bool
     raise ConflictError(
         f"Cannot go on from the checkpoint of step {step}: {problem}. Put that back, or start a new run."
     )
-
-
-@contextmanager
-def _owning(output: Path, resume: bool) -> Iterator[None]:
-    """Lock the folder, make sure that no earlier run in it is lost, and send the log there."""
-    output.mkdir(parents=True, exist_ok=True)
-    results = (outputs.ADAPTER, outputs.MODEL, WEIGHTS, outputs.SINGLE_FILE, outputs.REPORT)
-    if not resume and (Checkpoints(output).steps() or any((output / name).exists() for name in results)):
-        raise ConflictError(f"{output} already holds a run. Resume it (--resume), or choose another folder.")
-    logger = logging.getLogger("loraworks")
-    with (output / outputs.LOG).open("a", encoding="utf-8", errors="replace") as stream:
-        try:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConflictError(
-                f"Another run is writing to {output}. Wait for it, or choose another folder."
-            ) from None
-        handler, level = logging.StreamHandler(stream), logger.level
-        handler.setFormatter(logging.Formatter(outputs.LOG_FORMAT))
-        logger.addHandler(handler)
-        logger.setLevel(logging.DEBUG)
-        try:
-            yield
-        except LoraworksError as error:
-            handler.handle(log.makeRecord(log.name, logging.ERROR, "", 0, "%s", (error.message,), None))
-            raise
-        finally:
-            logger.removeHandler(handler)
-            logger.setLevel(level)

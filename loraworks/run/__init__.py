@@ -1,0 +1,1 @@
+"""A whole run: set up, plan, train, export, report."""
