@@ -22,7 +22,10 @@ pytestmark = [
 ]
 BEST = torch.backends.cpu.get_cpu_capability()
 OLDER = {"AVX512": ["AVX2", "DEFAULT"], "AVX2": ["DEFAULT"]}.get(BEST, [])
-BUILDS = [(torch.bfloat16, BEST), *((torch.float32, instructions) for instructions in (BEST, *OLDER))]
+BUILDS = [
+    *((torch.bfloat16, each) for each in sorted({BEST, library.best_instructions(torch.bfloat16)})),
+    *((torch.float32, each) for each in (BEST, *OLDER)),
+]
 
 
 @pytest.fixture(scope="module", params=BUILDS, ids=str)

@@ -11,7 +11,7 @@ from loraworks.fast.packing import Bounds
 
 _WIDEST, _TILE = 256, 64  # attention.cpp's, at their largest
 _SIZES = "threads parts segments tokens heads key_heads width padded_width window"
-_TENSORS = "query_starts key_starts key_rows q k v out log_sums grad grad_q grad_k grad_v"
+_TENSORS = "query_starts key_starts key_rows q k v k_by_key v_by_key out log_sums grad grad_q grad_k grad_v"
 
 
 class _Pass(ctypes.Structure):
@@ -33,7 +33,7 @@ class Attention:
     def suits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
         """Each is [tokens, heads, width]."""
         alike = k.shape == v.shape and (len(q), q.shape[2]) == (len(k), k.shape[2])
-        return alike and q.shape[2] <= _WIDEST and q.shape[1] % k.shape[1] == 0
+        return alike and q.shape[2] in range(2, _WIDEST + 1, 2) and q.shape[1] % k.shape[1] == 0
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         return _Attend.apply(q, k, v, self)
@@ -41,11 +41,11 @@ class Attention:
     def run(
         self, name: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *others: torch.Tensor
     ) -> None:
-        at, k, v = self.bounds, k.float(), v.float()
+        at, room = self.bounds, k.new_empty(2, *k.shape, dtype=torch.float32)
         if self.library is None:
             return
         sizes = torch.get_num_threads(), _parts(len(k)), len(at.queries) - 1, *q.shape[:2], len(k), q.shape[2]
-        tensors = at.queries, at.keys, at.key_rows, q, k, v, *others
+        tensors = at.queries, at.keys, at.key_rows, q, k, v, *room, *others
         addresses = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
         given = _Pass(*sizes, _padded(q.shape[2]), self.window or at.most_keys, self.scale, *addresses)
         getattr(self.library, name)(ctypes.byref(given))

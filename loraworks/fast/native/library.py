@@ -17,10 +17,9 @@ from loraworks.paths import kernel_cache
 
 _SOURCES = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
 _FLAGS = "-std=c++17 -O3 -shared -fPIC -fopenmp-simd -ffp-contract=fast -fno-math-errno -fno-trapping-math"
-_OF_CPU = {
-    "AVX512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512",
-    "AVX2": "-mavx2 -mfma",
-}
+_FLAGS += " -fno-strict-aliasing"
+_AVX512 = "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512"
+_OF_CPU = {"AVX512_BF16": f"{_AVX512} -DPAIRS", "AVX512": _AVX512, "AVX2": "-mavx2 -mfma"}
 _OF_TYPE = {torch.float32: "", torch.bfloat16: "-DBF16"}
 
 
@@ -33,10 +32,17 @@ def compiler() -> str | None:
     return next(filter(None, map(shutil.which, names)), None) if sys.platform == "linux" else None
 
 
+def best_instructions(dtype: torch.dtype) -> str:
+    """Products of bf16 pairs double the rate on AMD's CPUs. They have not been timed on those with AMX."""
+    usual = torch.backends.cpu.get_cpu_capability()
+    pairs = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    return "AVX512_BF16" if pairs and (usual, dtype) == ("AVX512", torch.bfloat16) else usual
+
+
 def load(dtype: torch.dtype, instructions: str | None = None) -> ctypes.CDLL:
     if dtype not in _OF_TYPE:
         raise Unavailable("a CPU has them for fp32 and bf16 only")
-    instructions = instructions or torch.backends.cpu.get_cpu_capability()
+    instructions = instructions or best_instructions(dtype)
     flags = f"{_FLAGS} {_OF_CPU.get(instructions, '')} {_OF_TYPE[dtype]}".split()
     made_of = repr((flags, platform.machine(), platform.libc_ver(), [path.read_bytes() for path in _SOURCES]))
     built = kernel_cache() / f"{hashlib.sha256(made_of.encode()).hexdigest()[:24]}.so"

@@ -1,4 +1,5 @@
 // The element-wise kernels of ../kernels.py, each in one pass over memory. A row is a token's.
+// Each loop uses local pointers: GCC does not vectorise one that reads its pointers from a lambda's captures.
 #include "basics.h"
 
 constexpr Size ROWS_AT_ONCE = 16;
@@ -16,31 +17,28 @@ extern "C" {
 void rms_norm(Size threads, Size rows, Size width, const Stored* x, const Stored* weight, float epsilon,
               Stored* out, Stored* normed, float* inverse) {
     in_parallel(threads, rows, ROWS_AT_ONCE, [=](Size row) {
-        Size at = row * width;
+        const Stored *own = x + row * width, *by = weight;
+        Stored *kept = normed + row * width, *to = out + row * width;
         float squares = 0;
 #pragma omp simd reduction(+ : squares)
-        for (Size i = 0; i < width; i++) squares += widened(x[at + i]) * widened(x[at + i]);
+        for (Size i = 0; i < width; i++) squares += widened(own[i]) * widened(own[i]);
         float factor = inverse[row] = 1 / __builtin_sqrtf(squares / width + epsilon);
-        EACH_LANE for (Size i = 0; i < width; i++) {
-            Stored value = normed[at + i] = stored(widened(x[at + i]) * factor);
-            out[at + i] = stored(widened(value) * widened(weight[i]));
-        }
+        EACH_LANE for (Size i = 0; i < width; i++) kept[i] = stored(widened(own[i]) * factor);
+        EACH_LANE for (Size i = 0; i < width; i++) to[i] = stored(widened(kept[i]) * widened(by[i]));
     });
 }
 
 void rms_norm_backward(Size threads, Size rows, Size width, const Stored* grad, const Stored* normed,
                        const float* inverse, const Stored* weight, Stored* out) {
     in_parallel(threads, rows, ROWS_AT_ONCE, [=](Size row) {
-        Size at = row * width;
+        const Stored *own = grad + row * width, *kept = normed + row * width, *by = weight;
+        Stored* to = out + row * width;
         float along = 0, factor = inverse[row];
 #pragma omp simd reduction(+ : along)
-        for (Size i = 0; i < width; i++)
-            along += widened(grad[at + i]) * widened(weight[i]) * widened(normed[at + i]);
+        for (Size i = 0; i < width; i++) along += widened(own[i]) * widened(by[i]) * widened(kept[i]);
         along /= width;
-        EACH_LANE for (Size i = 0; i < width; i++) {
-            float scaled = widened(grad[at + i]) * widened(weight[i]);
-            out[at + i] = stored((scaled - along * widened(normed[at + i])) * factor);
-        }
+        EACH_LANE for (Size i = 0; i < width; i++)
+            to[i] = stored((widened(own[i]) * widened(by[i]) - along * widened(kept[i])) * factor);
     });
 }
 
