@@ -4,13 +4,14 @@ python -m benchmarks.plans DATA [peaks] [splits]
 """
 
 import argparse
-import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks import runs
 from benchmarks.workloads import workloads
 
+ROUNDS = 3
 DISTILGPT2, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
 # Model, work, the length of a block, precision, checkpointing.
 MIXES = [
@@ -50,14 +51,17 @@ def peaks(jobs: dict[str, dict[str, Any]]) -> None:
 
 
 def splits(jobs: dict[str, dict[str, Any]]) -> None:
-    spec = jobs["gsm8k"] | {"max_steps": 6}
-    results = {
-        f"micro_batch_tokens={n}": runs.ours(spec | {"micro_batch_tokens": n}) for n in ("auto", 1, 512, 4096)
-    }
+    """Runs of the very same passes can differ by a quarter, so each step counts at its best of the rounds."""
+    spec, sizes = jobs["gsm8k"] | {"max_steps": 6}, ("auto", 1, 512, 1024, 4096)
+    rounds = [[runs.ours(spec | {"micro_batch_tokens": size}) for size in sizes] for _ in range(ROUNDS)]
+    results = {}
+    for size, repeats in zip(sizes, zip(*rounds, strict=True), strict=True):
+        best = [min(times) for times in zip(*(run.seconds for run in repeats), strict=True)]
+        results[f"micro_batch_tokens={size}"] = replace(repeats[0], seconds=best)
     runs.print_table(results)
-    medians = [statistics.median(run.seconds) for run in results.values()]
+    totals = [sum(run.seconds) for run in results.values()]
     chosen = results["micro_batch_tokens=auto"].report["plan"]["micro_batch_tokens"]
-    print(f"auto chose {chosen}, and takes {medians[0] / min(medians):.2f} times as long as the fastest.")
+    print(f"auto chose {chosen}, and takes {totals[0] / min(totals):.2f} times as long as the fastest.")
 
 
 def main() -> None:

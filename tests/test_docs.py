@@ -19,11 +19,12 @@ def test_each_example_is_a_valid_spec(path):
     assert Spec.parse(read_config(path)).base_model
 
 
-def test_the_settings_page_is_current():
-    written = subprocess.run(
-        [sys.executable, DOCS / "generate_settings.py"], capture_output=True, text=True, check=True
-    )
-    assert (DOCS / "settings.md").read_text() == written.stdout, "run `make docs`"
+@pytest.mark.parametrize(
+    ("script", "file"), [("generate_settings.py", "settings.md"), ("generate_chart.py", "performance.svg")]
+)
+def test_what_is_generated_is_current(script, file):
+    written = subprocess.run([sys.executable, DOCS / script], capture_output=True, text=True, check=True)
+    assert (DOCS / file).read_text() == written.stdout, "run `make docs`"
 
 
 def test_the_data_page_has_an_example_of_each_shape_that_is_read(tmp_path):
