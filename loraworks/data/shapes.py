@@ -57,9 +57,10 @@ class Shape:
         return dict(self.required + self.optional)
 
     def describe(self) -> str:
-        return (
-            f"{self.kind} ({', '.join(f'{part}: {column.strip()}' for part, column in self.columns.items())})"
-        )
+        """A column that is named for its part is not named twice."""
+        columns = {part: column.strip() for part, column in self.columns.items()}
+        parts = [part if part == column else f"{part}: {column}" for part, column in columns.items()]
+        return self.kind if parts == [self.kind] else f"{self.kind} ({', '.join(parts)})"
 
     def setting(self) -> str:
         return " and ".join(f"columns.{part}={column.strip()}" for part, column in self.required)

@@ -147,6 +147,8 @@ class Tuner:
         task, reason = self._task, "A larger split would take more memory and be little faster."
         usual = saturating_tokens("cpu", task.dtype, self._worst, task.cost, self._mean_length)
         tokens = min(usual, task.most_tokens)
+        if tokens >= task.cost(self._worst):
+            reason = "A whole step fits in one pass."
         while tokens > first.tokens:
             if probe := self._probe_larger(filled(self._worst, task.cost, task.shortened, tokens), first):
                 return probe, reason

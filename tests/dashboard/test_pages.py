@@ -211,6 +211,16 @@ def test_a_long_runs_curve_stays_thin_as_it_grows(page, visit, start):
     )
 
 
+def test_held_out_loss_says_when_it_was_measured(page, visit, start):
+    run = start()
+    run.do(jobs.beat, 3600, progress={"phase": "training", "current_step": 30, "eval_loss": 4.5})
+    visit(f"/projects/{run.id}")
+    expect(page.get_by_text("before training", exact=True)).to_be_visible()
+    run.steps([line(31, eval_loss=2.5), line(32)])
+    run.do(jobs.beat, 3600, progress={"phase": "training", "current_step": 32, "eval_loss": 2.5})
+    expect(page.get_by_text("at step 31", exact=True)).to_be_visible(timeout=PATIENCE)
+
+
 def test_sample_pictures_appear_as_they_are_drawn(page, visit, start):
     run, samples = start(), []
     visit(f"/projects/{run.id}/results")

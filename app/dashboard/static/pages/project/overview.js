@@ -48,13 +48,15 @@ export function overview(run) {
 
 function latestFigures({ project, series, documents: { report, plan }, ofPictures }) {
   const from = (value) => value != null && `from ${format.loss(value)}`;
+  const measured = series?.eval_loss?.steps.at(-1);
+  const when = measured ? `at step ${format.count(measured)}` : "before training";
   const memory = report?.peak_memory_bytes ?? project.memory_bytes;
   return [
     ["Training loss", format.loss(project.current_loss), from(series?.loss?.values[0])],
     [
       "Held-out loss",
       format.loss(project.eval_loss),
-      from(report?.eval_loss_before) || (project.eval_loss == null ? "not measured" : "latest"),
+      from(report?.eval_loss_before) || (project.eval_loss == null ? "not measured" : when),
     ],
     [
       "Throughput",

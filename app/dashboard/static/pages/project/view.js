@@ -47,8 +47,8 @@ function top(run) {
     drawProgress(project.progress, project.status, stepsDone(project) + epoch, outlook(project));
   });
   const about = h(
-    "p.muted",
-    `${format.modelName(run.project.base_model)} · `,
+    "p.muted.about",
+    h("span", format.modelName(run.project.base_model)),
     h("span.unbroken", format.moment(run.project.created_at)),
   );
   return [
