@@ -15,7 +15,7 @@ class Progress(BaseModel):
     status: State
     phase: str | None = None
     """While running: starting, preparing, loading, checking, planning, training, evaluating, sampling,
-    exporting,    pausing or cancelling."""
+    exporting, pausing or cancelling."""
     progress: float = 0
     """From 0 to 1."""
     current_epoch: int = 0
