@@ -11,9 +11,7 @@ from loraworks.engine.task import Choice, Task
 from loraworks.fast.compiling import compile_kernels, native_library
 from loraworks.memory.meters import Meter
 from loraworks.memory.tuner import Plan, Tuner
-from loraworks.models.devices import (
-    device_name,
-)
+from loraworks.models.devices import device_name
 
 if TYPE_CHECKING:
     from loraworks.run.setup import Setup

@@ -147,6 +147,7 @@ def _run(
         reporting.update(phase="exporting", eta_seconds=None)
         result = on_kernel_thread(lambda: _finish(loaded, totals, output, reporting))
         reporting.update((), eval_loss=result["eval_loss_after"])
+        earlier_seconds = start.state["totals"]["step_seconds"] if start else 0
         report = {
             "format_version": REPORT_FORMAT,
             "spec": setup.spec.model_dump(mode="json"),
@@ -159,9 +160,7 @@ def _run(
             "skipped_steps": totals.skipped_steps,
             "out_of_memory_recoveries": stepper.recoveries,
             "peak_memory_bytes": max(totals.peak_memory_bytes, int(ranks.most(loaded.meter.highest()))),
-            "run_seconds": time.monotonic()
-            - started
-            + (start.state["totals"]["step_seconds"] if start else 0),
+            "run_seconds": time.monotonic() - started + earlier_seconds,
             "step_seconds": totals.step_seconds,
             "tokens": totals.tokens,
             "tokens_per_second": totals.tokens / totals.step_seconds,

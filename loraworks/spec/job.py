@@ -3,12 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from loraworks.spec.data import Dataset, Head
 from loraworks.spec.evaluation import EarlyStopping, Evaluation

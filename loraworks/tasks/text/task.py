@@ -45,9 +45,8 @@ class TextTask(Task):
         self.parameters |= {f"heads.{n}": p for head in subject.heads for n, p in head.tensors().items()}
         self.layers = len(layers_of(unwrapped(self.model)))
         config = data.vocabulary.config.get_text_config()
-        self.gains_from_compiling = data.vocabulary.architecture == "decoder" and compiling.is_wanted(
-            spec, config
-        )
+        decoder = data.vocabulary.architecture == "decoder"
+        self.gains_from_compiling = decoder and compiling.is_wanted(spec, config)
         if _rotary_depends_on_batch(config, int(data.lengths.max())):
             self.most_tokens = 1
             self.notes.append(
