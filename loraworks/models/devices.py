@@ -60,8 +60,13 @@ def choose_precision(spec: Spec, device: torch.device) -> str:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if device.type == "mps":
         return "no"
-    # Without these instructions bf16 is emulated, and slower than fp32.
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported() else "no"
+    return "bf16" if torch.cpu._is_amx_tile_supported() or has_fast_bf16_pairs() else "no"
+
+
+def has_fast_bf16_pairs() -> bool:
+    """AVX-512's products of bf16 pairs run at twice fp32's rate on AMD's cores, and at half on a Xeon's."""
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("avx512_bf16")) and "Intel" not in cpu.get("cpu_name", "")
 
 
 def device_name(device: torch.device) -> str:

@@ -131,7 +131,7 @@ class Spec(ImageSpec):
     parallelism: Literal["auto", "ddp", "fsdp"] = "auto"
     """With several devices, `ddp` copies the base to each and `fsdp` shards it. `auto` copies if it fits."""
     mixed_precision: Literal["auto", "bf16", "fp16", "no"] = "auto"
-    """The base's type; the adapter stays fp32. `auto` is bf16 where the hardware has it."""
+    """The base's type; the adapter stays fp32. `auto` is bf16 where the hardware is fast at it."""
     use_tf32: bool = True
     """Let fp32 matmuls use TF32 on CUDA devices that have it."""
     use_gradient_checkpointing: Annotated[Literal["auto"] | bool, expect('"auto", true or false')] = "auto"

@@ -22,8 +22,9 @@ pytestmark = [
 ]
 BEST = torch.backends.cpu.get_cpu_capability()
 OLDER = {"AVX512": ["AVX2", "DEFAULT"], "AVX2": ["DEFAULT"]}.get(BEST, [])
+PAIRS = ["AVX512_BF16"] if torch.cpu.get_capabilities().get("avx512_bf16") else []
 BUILDS = [
-    *((torch.bfloat16, each) for each in sorted({BEST, library.best_instructions(torch.bfloat16)})),
+    *((torch.bfloat16, each) for each in (BEST, *PAIRS)),
     *((torch.float32, each) for each in (BEST, *OLDER)),
 ]
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from loraworks.errors import first_line
+from loraworks.models.devices import has_fast_bf16_pairs
 from loraworks.paths import kernel_cache
 
 _SOURCES = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
@@ -33,10 +34,8 @@ def compiler() -> str | None:
 
 
 def best_instructions(dtype: torch.dtype) -> str:
-    """Products of bf16 pairs double the rate on AMD's CPUs. They have not been timed on those with AMX."""
     usual = torch.backends.cpu.get_cpu_capability()
-    pairs = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
-    return "AVX512_BF16" if pairs and (usual, dtype) == ("AVX512", torch.bfloat16) else usual
+    return "AVX512_BF16" if has_fast_bf16_pairs() and (usual, dtype) == ("AVX512", torch.bfloat16) else usual
 
 
 def load(dtype: torch.dtype, instructions: str | None = None) -> ctypes.CDLL:
