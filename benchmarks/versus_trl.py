@@ -56,15 +56,14 @@ def speed(name: str, spec: dict[str, Any]) -> None:
     )
     if name == "gsm8k":
         half = results["TRL"].peak_bytes // 2
-        results[f"loraworks, limited to {half >> 20:,} MiB"] = runs.ours(spec | {"memory_limit": half})
+        limited = spec | {"memory_limit": half, "mixed_precision": "bf16"}  # in fp32 it does not fit
+        results[f"loraworks in bf16, limited to {half >> 20:,} MiB"] = runs.ours(limited)
         results["loraworks, with `compile: false`"] = runs.ours(spec | {"compile": False})
     runs.print_table(results)
     report = results["loraworks"].report
     print(f"{report['tokens']:,} tokens; passes of up to {report['plan']['micro_batch_tokens']}.")
-    rate, step = (
-        matmul_rate(getattr(torch, job["dtype"])),
-        needed_flops(job["rows"][spec["batch_size"] :], spec["batch_size"]),
-    )
+    rate = max(matmul_rate(getattr(torch, job["dtype"])) for _ in range(10))  # one reading can be half of it
+    step = needed_flops(job["rows"][spec["batch_size"] :], spec["batch_size"])
     share = step / statistics.mean(results["loraworks"].seconds) / rate
     print(f"A step needs {step / 1e9:.0f} GFLOP: {share:.0%} of this machine's {rate / 1e9:.0f} GFLOP/s.")
 
