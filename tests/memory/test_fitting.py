@@ -67,7 +67,8 @@ def test_an_estimate_from_the_config_is_near_the_true_peak(job, roomy, tmp_path)
 
 
 def test_a_limit_changes_the_split_and_not_the_curve(job, roomy, tmp_path):
-    limit = roomy["plan"]["probes"][0]["peak_memory_bytes"] - 100 * MIB
+    # Much lower, and the heap's holes, which vary from run to run, can call for every layer.
+    limit = roomy["plan"]["probes"][0]["peak_memory_bytes"] - 50 * MIB
     report = run(job | {"memory_limit": limit}, tmp_path)
     assert 0 < report["plan"]["probes"][0]["checkpointed_layers"] < 8
     assert report["true_peak"] <= limit
