@@ -71,7 +71,7 @@ def test_an_estimate_from_the_config_is_near_the_true_peak(job, roomy, tmp_path)
 
 
 def test_a_limit_changes_the_split_and_not_the_curve(job, roomy, tmp_path):
-    limit = roomy["plan"]["probes"][0]["peak_memory_bytes"] - 50 * MIB
+    limit = roomy["plan"]["probes"][0]["peak_memory_bytes"] - 100 * MIB
     report = run(job | {"memory_limit": limit}, tmp_path, environment=STEADY_HEAP)
     assert 0 < report["plan"]["probes"][0]["checkpointed_layers"] < 8
     assert report["true_peak"] <= limit
