@@ -31,7 +31,9 @@ const MODES = {
   },
 };
 
-export default async function newProject({ parts: [id, mode = "new"], signal }) {
+/** `#/new?clone=ID&set=JSON` opens a clone with changed settings, and `#/new?dataset=ID` an earlier upload. */
+export default async function newProject({ parts, query, signal }) {
+  const [id, mode = "new"] = query.has("clone") ? [query.get("clone"), "clone"] : parts;
   const [settings, uploads, recent, original] = await Promise.all([
     specSettings(),
     api("datasets?limit=30", { signal }),
@@ -41,6 +43,9 @@ export default async function newProject({ parts: [id, mode = "new"], signal }) 
   const before = original ? chosenIn(original, settings) : {};
   const draft = new Draft(before);
   if (mode === "clone") draft.set("name", `${format.projectName(original).slice(0, 1000)} (copy)`);
+  if (query.has("dataset")) draft.set("dataset_id", query.get("dataset"));
+  for (const [name, value] of Object.entries(JSON.parse(query.get("set") ?? "{}")))
+    draft.set(name, value ?? undefined);
 
   function request() {
     const changed = Object.keys({ ...before, ...draft.spec }).filter(
