@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from loraworks.data.readers.sources import Uploads
-from loraworks.data.records.checks import holds_preferences
+from loraworks.data.records.checks import resolve_objective
 from loraworks.data.records.inferred_head import note_on_inferred_head, with_inferred_head
 from loraworks.data.records.labels import resolve_heads
 from loraworks.data.records.reader import RecordReader, record_readers
@@ -65,12 +65,13 @@ class PreparedData:
             else None
         )
         tallies, count = [(part.name, part.tokens.summary) for part in parts], len(spec.training_datasets())
-        self.preferences = holds_preferences(spec, tallies)
+        self.objective = resolve_objective(spec, tallies)
         self.heads = resolve_heads(spec.heads, tallies[:count], tallies[count:])
 
     def applied_to(self, spec: Spec) -> Spec:
         """Return the spec with the settings that may have been inferred from the data."""
-        return spec.model_copy(update={"heads": self.spec.heads, "columns": self.spec.columns})
+        inferred = {"heads": self.spec.heads, "columns": self.spec.columns, "objective": self.objective}
+        return spec.model_copy(update=inferred)
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([part.tokens.index[name] for part in self.parts])

@@ -26,6 +26,7 @@ from loraworks.spec.fields import (
     expect,
     refuse_repeats,
 )
+from loraworks.spec.objectives import ObjectiveName
 from loraworks.spec.tags import Tag
 from loraworks.spec.template_kwargs import TemplateKwargs
 
@@ -198,6 +199,9 @@ class DataSpec(SettingsGroup):
     """What happens to a conversation that is longer than `max_seq_length`."""
     block_size: Annotated[AutoCount, Tag.DECODER] = "auto"
     """Plain text is cut into blocks of this many tokens. `auto` is 1,024, or `max_seq_length` if less."""
+    objective: Annotated[ObjectiveName, Tag.TEXT] = "auto"
+    """What the model learns from the data. `auto` is `dpo` for preference pairs, and otherwise `sft`
+    (supervised fine-tuning)."""
     heads: Annotated[list[Head], Field(max_length=64), Tag.DECODER | Tag.ENCODER] = []
     """Classification or regression heads, which are trained with the next-token loss or in place of it."""
     next_token_weight: Annotated[AutoWeight, Tag.TEXT] = "auto"

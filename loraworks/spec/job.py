@@ -31,6 +31,7 @@ from loraworks.spec.fields import (
 )
 from loraworks.spec.foreign_names import hint_for_foreign_name
 from loraworks.spec.images import ImageSpec
+from loraworks.spec.objectives import foreign_settings, objectives_with
 from loraworks.spec.tags import Tag
 from loraworks.spec.trackers import TRACKERS, TrackerName
 
@@ -249,6 +250,17 @@ class Spec(ImageSpec):
     def unshardable(self) -> str | None:
         """Return the name of a changed setting that FSDP does not support, if there is one."""
         return next(iter(self.changed(Tag.NO_FSDP)), None)
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        if self.objective != "auto" and (name := self.of_another_objective()):
+            owners = " or ".join(objectives_with(name))
+            raise FieldError(name, f"applies to objective={owners}, not {self.objective}. Change one.")
+        return self
+
+    def of_another_objective(self) -> str | None:
+        """Return the name of a changed setting that the objective, which is not `auto`, has no use for."""
+        return next(filter(self.differs, foreign_settings(self.objective)), None)
 
     @model_validator(mode="after")
     def _check_evaluations(self) -> Self:

@@ -8,6 +8,7 @@ from loraworks.data.records.labels import NamedStats, resolve_heads
 from loraworks.data.records.reader import record_readers
 from loraworks.errors import DataError
 from loraworks.spec import DataSpec
+from loraworks.spec.objectives import OBJECTIVES, Rows, objectives_for
 
 CHECKED_BYTES = 64 * 2**20
 
@@ -23,14 +24,42 @@ def check_data(spec: DataSpec, uploads: Uploads, seconds: float, without: Contai
                 reader.finish()
                 whole.append((reader.source.name, vars(reader.stats)))
             reader.raise_faults()
-    holds_preferences(spec, [(reader.source.name, vars(reader.stats)) for reader in readers])
+    resolve_objective(spec, [(reader.source.name, vars(reader.stats)) for reader in readers])
     if len(whole) == len(list(spec.all_datasets())):
         count = len(spec.training_datasets())
         resolve_heads(spec.heads, whole[:count], whole[count:])
 
 
-def holds_preferences(spec: DataSpec, datasets: Sequence[NamedStats]) -> bool:
-    """Say whether the data is preference pairs. They have their own loss, so a mix is refused."""
+def resolve_objective(spec: DataSpec, datasets: Sequence[NamedStats]) -> str:
+    """Return the objective that `auto` stands for, or refuse one that cannot learn from these rows."""
+    found = _kinds_of_row(spec, datasets)
+    if spec.objective == "auto":
+        return objectives_for(next(iter(found), Rows.ANSWERS))[0]
+    wanted = OBJECTIVES[spec.objective].rows
+    for rows, (name, stats) in found.items():
+        if rows is not wanted:
+            advice = f"Set objective to {' or '.join(objectives_for(rows))}"
+            if wanted is Rows.ANSWERS and stats["supervised_setting"]:
+                advice += f", or set {stats['supervised_setting']} to learn the chosen answers alone"
+            elif wanted is Rows.PAIRS:
+                advice += ", or name the answers in columns.chosen and columns.rejected"
+            raise DataError(
+                f"objective={spec.objective} learns from {wanted.value}, but {name} has {rows.value}. "
+                f"{advice}.",
+                "objective",
+            )
+    return spec.objective
+
+
+def _kinds_of_row(spec: DataSpec, datasets: Sequence[NamedStats]) -> dict[Rows, NamedStats]:
+    """Return each kind of row that has been read, with the first dataset that has it."""
+    _refuse_mixed_pairs(spec, datasets)
+    marks = {Rows.PAIRS: "supervised_setting", Rows.ANSWERS: "has_other_rows"}
+    return {rows: each for rows, mark in marks.items() for each in reversed(datasets) if each[1][mark]}
+
+
+def _refuse_mixed_pairs(spec: DataSpec, datasets: Sequence[NamedStats]) -> None:
+    """Preference pairs have their own loss, so they go with no other rows."""
     pairs = [(name, stats["supervised_setting"]) for name, stats in datasets if stats["supervised_setting"]]
     others = [name for name, stats in datasets if stats["has_other_rows"]]
     if pairs and (others or spec.heads):
@@ -43,4 +72,3 @@ def holds_preferences(spec: DataSpec, datasets: Sequence[NamedStats]) -> bool:
         raise DataError(
             f"The preference pairs of {name} cannot be trained together with {other}. {advice}", "columns"
         )
-    return bool(pairs)

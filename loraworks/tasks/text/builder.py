@@ -44,7 +44,7 @@ class TextTaskBuilder(TaskBuilder):
         vocabulary = load_vocabulary(spec.base_reference)
         spec, self.parameter_counts, model_notes = check_model(spec, vocabulary.config)
         self.data = data = prepare(spec, vocabulary, uploads, resumed=resumed_data)
-        spec = with_loss_weights(data.applied_to(spec), vocabulary.config, data.preferences)
+        spec = with_loss_weights(data.applied_to(spec), vocabulary.config)
         self._comparison = Comparison(
             spec, data.vocabulary, data.heads, bool(data.template), uploads, data.tool_context
         )

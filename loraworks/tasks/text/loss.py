@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from importlib import import_module
 
 from loraworks.data.prepare import PreparedData
 from loraworks.data.tokens.examples import Example, sequences_of
@@ -11,16 +12,18 @@ from loraworks.fast.forward import RequestedOutputs
 from loraworks.formats.stored import Metrics
 from loraworks.inference.text_model import TextModel
 from loraworks.spec import Spec
+from loraworks.spec.objectives import OBJECTIVES
 from loraworks.tasks.text.memory import TextMemory
-from loraworks.tasks.text.objectives import dpo, head_loss, next_token, router
+from loraworks.tasks.text.objectives import head_loss, next_token, router
+from loraworks.tasks.text.objectives.base import Objective
 
-# Each function returns the objectives of its kind that a run has, which may be none.
-OBJECTIVES = (
-    next_token.objectives,
-    dpo.objectives,
-    head_loss.objectives,
-    router.objectives,
-)
+
+def _terms(spec: Spec, data: PreparedData, model: TextModel) -> list[Objective]:
+    """Return the terms of the spec's objective, and those that other settings add."""
+    module = OBJECTIVES[spec.objective].module
+    own = [import_module(f"loraworks.tasks.text.objectives.{module}")] if module else []
+    modules = [next_token, *own, head_loss, router]
+    return [term for each in modules for term in each.objectives(spec, data, model)]
 
 
 class TextLoss(Loss):
@@ -28,7 +31,7 @@ class TextLoss(Loss):
 
     def __init__(self, spec: Spec, data: PreparedData, model: TextModel, memory: TextMemory) -> None:
         self._model, self._memory = model, memory
-        self.objectives = [objective for make in OBJECTIVES for objective in make(spec, data, model)]
+        self.objectives = _terms(spec, data, model)
         self.weights = {objective.name: objective.weight for objective in self.objectives}
         needs = [objective.needs for objective in self.objectives]
         self._needs = RequestedOutputs(

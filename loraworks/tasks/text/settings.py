@@ -15,6 +15,7 @@ from loraworks.models.base import meta_model
 from loraworks.models.sharding import shardable
 from loraworks.models.targets import linear_layers, notes_on_ignored_names
 from loraworks.spec import Spec, Tag
+from loraworks.spec.objectives import OBJECTIVES, objectives_with
 
 
 class CheckedModel(NamedTuple):
@@ -46,6 +47,8 @@ def _check_architecture(spec: Spec, config: PreTrainedConfig) -> None:
     refused += (
         ["next_token_weight"] if kind == "encoder" and spec.next_token_weight not in ("auto", 0) else []
     )
+    if spec.objective != "auto" and Tag[kind.upper()] not in OBJECTIVES[spec.objective].models:
+        raise SpecError(f"objective={spec.objective} does not apply to {model}. Use a decoder.", "objective")
     for name in refused:
         raise SpecError(f"{name} does not apply to {model}. Leave it out, or use a decoder.", name)
     if spec.router_loss_weight not in ("auto", 0) and not _has_balance_loss(config):
@@ -78,18 +81,25 @@ def _has_balance_loss(config: PreTrainedConfig) -> bool:
     return architecture(config) == "decoder" and hasattr(text, "router_aux_loss_coef") and all(counts)
 
 
-def with_loss_weights(spec: Spec, config: PreTrainedConfig, preferences: bool) -> Spec:
-    """Return the spec with each loss's weight as a number. The routers' stays `auto` if there are none."""
-    if spec.differs("dpo_beta") and not preferences:
-        raise SpecError(
-            "dpo_beta is set, but the data has no chosen and rejected answers. Leave it out.", "dpo_beta"
-        )
-    if spec.next_token_weight == 0 and not (spec.heads or preferences):
+def with_loss_weights(spec: Spec, config: PreTrainedConfig) -> Spec:
+    """Return the spec with each loss's weight as a number. The routers' stays `auto` if there are none.
+
+    Its objective must have been resolved from the data.
+    """
+    objective = OBJECTIVES[spec.objective]
+    if name := spec.of_another_objective():
+        owner = objectives_with(name)[0]
+        if (rows := OBJECTIVES[owner].rows) is objective.rows:
+            problem = f"the objective is {spec.objective}. Set objective={owner}, or leave it out"
+        else:
+            problem = f"the data has no {rows.value}. Leave it out"
+        raise SpecError(f"{name} is set, but {problem}.", name)
+    if spec.next_token_weight == 0 and not (spec.heads or objective.module):
         raise SpecError(
             "next_token_weight is 0 and there are no heads, so nothing would be learnt. Change one.",
             "next_token_weight",
         )
-    usual = 0.0 if preferences or architecture(config) == "encoder" else 1.0
+    usual = 0.0 if architecture(config) == "encoder" else objective.next_token_weight
     router = spec.router_loss_weight if _has_balance_loss(config) else "auto"
     if _has_balance_loss(config) and router == "auto":
         router = float(config.get_text_config().router_aux_loss_coef or 0)

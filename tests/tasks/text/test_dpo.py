@@ -10,6 +10,7 @@ from trl import DPOConfig, DPOTrainer
 
 import loraworks
 from loraworks import DataError
+from loraworks.errors import InputError
 from loraworks.ipc.progress import Stopped
 from tests.support import tiny
 from tests.support.stepping import assert_agrees, copy_into, ready
@@ -76,6 +77,7 @@ def test_the_reference_is_worked_out_once_even_over_a_pause_and_a_longer_run(job
     job = job | {"batch_size": 2, "lr_scheduler": "constant", "eval_fraction": 0.2, "max_steps": 12}
     report = loraworks.train(job, tmp_path / "unbroken")
     assert tiny.losses(tmp_path / "unbroken")[0] == pytest.approx(math.log(2), 1e-5)
+    assert report["spec"]["objective"] == "dpo"
     assert report["held_out_after"]["margin/preference"] > 0
 
     loraworks.train(job | {"max_steps": 2}, tmp_path / "run")
@@ -100,6 +102,20 @@ def test_the_chosen_answers_can_be_learnt_beside_dpo_or_alone(job, tmp_path):
         ready(job | {"columns": {"completion": "chosen"}}) as alone,
     ):
         assert both.step().loss == pytest.approx(math.log(2) + 0.5 * alone.step().loss)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "changes", "message"),
+    [
+        (True, {"objective": "sft"}, r"pairs\.jsonl has chosen and rejected .* columns\.completion=chosen"),
+        (False, {"objective": "dpo"}, r"chat\.jsonl has answers or text .* Set objective to sft"),
+        (True, {"objective": "sft", "dpo_beta": 1}, "dpo_beta applies to objective=dpo, not sft"),
+        (True, {"objective": "ppo"}, "objective should be 'auto', 'sft'"),
+    ],
+)
+def test_an_objective_that_does_not_suit_the_job_is_refused(job, settings, tmp_path, pairs, changes, message):
+    with pytest.raises(InputError, match=message):
+        loraworks.train((job if pairs else settings) | changes, tmp_path)
 
 
 def test_pairs_do_not_mix_with_other_rows(job, dataset, tmp_path):

@@ -76,4 +76,4 @@ def log_ratios(output: ForwardOutput, pairs: Sequence[Example]) -> torch.Tensor:
 
 
 def objectives(spec: Spec, data: PreparedData, model: TextModel) -> list[Objective]:
-    return [Dpo(model, spec.dpo_beta, len(data.lengths))] if data.preferences else []
+    return [Dpo(model, spec.dpo_beta, len(data.lengths))]

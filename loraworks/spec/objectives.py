@@ -1,0 +1,48 @@
+"""The table of objectives: what each learns from, and which models and settings go with it."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Literal
+
+from loraworks.spec.tags import Tag
+
+
+class Rows(Enum):
+    """A kind of training data. Its value is how messages describe it."""
+
+    ANSWERS = "answers or text to imitate"
+    PAIRS = "chosen and rejected answers"
+
+
+@dataclass(frozen=True)
+class ObjectiveTraits:
+    # In `loraworks/tasks/text/objectives/`. Its `objectives(spec, data, model)` returns the loss's terms. The
+    # next-token loss, the heads and the routers are added by their own settings.
+    module: str | None
+    rows: Rows
+    settings: tuple[str, ...] = ()  # those that any objective which does not list them refuses
+    models: Tag = Tag.GENERATIVE
+    next_token_weight: float = 0.0  # what `auto` stands for
+
+
+# `objective: auto` takes the first that learns from the data's kind of rows.
+OBJECTIVES = {
+    "sft": ObjectiveTraits(None, Rows.ANSWERS, ("heads",), Tag.TEXT, next_token_weight=1.0),
+    "dpo": ObjectiveTraits("dpo", Rows.PAIRS, ("dpo_beta",)),
+}
+
+ObjectiveName: Any = Literal[("auto", *OBJECTIVES)]
+
+
+def objectives_for(rows: Rows) -> list[str]:
+    return [name for name, traits in OBJECTIVES.items() if traits.rows is rows]
+
+
+def objectives_with(setting: str) -> list[str]:
+    return [name for name, traits in OBJECTIVES.items() if setting in traits.settings]
+
+
+def foreign_settings(objective: str) -> list[str]:
+    """Return the settings that belong only to other objectives."""
+    names = (name for traits in OBJECTIVES.values() for name in traits.settings)
+    return [name for name in dict.fromkeys(names) if name not in OBJECTIVES[objective].settings]
