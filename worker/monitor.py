@@ -123,4 +123,4 @@ class TrainerMonitor:
 
 def _note(log: IO[bytes], message: str) -> None:
     record = logging.LogRecord(__name__, logging.INFO, "", 0, message, (), None)
-    log.write(logging.Formatter(outputs.LOG_FORMAT).format(record).encode() + b"\n")
+    log.write(outputs.LogFormatter().format(record).encode() + b"\n")

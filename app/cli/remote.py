@@ -68,8 +68,8 @@ def list_projects(
     if as_json:
         print(json.dumps([project.model_dump(mode="json") for project in found[:limit]], indent=2))
     elif found:
-        table = Table(box=None, pad_edge=False)
-        for title in ("Id", "Status", "Done", "Created", "Name or model"):
+        table, with_owners = Table(box=None, pad_edge=False), any(each.owner_name for each in found)
+        for title in ("Id", "Status", "Done", "Created", *["Owner"] * with_owners, "Name or model"):
             table.add_column(title, no_wrap=title != "Name or model", overflow="fold")
         for each in found[:limit]:
             cells = (
@@ -77,6 +77,7 @@ def list_projects(
                 each.status,
                 f"{each.progress:.0%}",
                 f"{each.created_at.astimezone():%b %d %H:%M}",
+                *[plain(each.owner_name or "(no key)")] * with_owners,
             )
             table.add_row(*cells, plain(each.name or each.base_model))
         display.out.print(table)
@@ -94,11 +95,13 @@ def _show(project: "loraworks.Project", as_json: bool) -> None:
     now = project.model_dump(mode="json")
     if as_json:
         return print(json.dumps(now, indent=2))
-    losses = {"Loss": project.current_loss, "Held-out loss": project.eval_loss}
+    held_out = "Held-out loss before training" if now.get("eval_step") == 0 else "Held-out loss"
+    losses = {"Loss": project.current_loss, held_out: project.eval_loss}
     display.show_facts(
         {
             "Id": project.id,
             "Name": project.name,
+            "Owner": project.owner_name,
             "Model": project.base_model,
             "Status": ", ".join(filter(None, (project.status, project.phase))),
             "Place in the queue": now["queue_position"],

@@ -121,6 +121,13 @@ def all_keys(session: Session) -> list[KeyRow]:
     return list(session.scalars(select(KeyRow).order_by(KeyRow.number.desc())))
 
 
+def owner_names(session: Session, caller: Caller, owners: set[str]) -> dict[str, str]:
+    """Return the names of the keys with these ids. Any caller but an admin sees one owner, and gets none."""
+    if not caller.admin:
+        return {}
+    return {key.id: key.name for key in session.scalars(select(KeyRow).where(KeyRow.id.in_(owners)))}
+
+
 def usage_of(session: Session, caller: Caller, since: date | None, until: date | None) -> list[KeyUsage]:
     """Return the usage of each key that the caller may see, the largest first."""
     if since and until and since > until:

@@ -7,20 +7,22 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import delete, select
+from pydantic import JsonValue
+from sqlalchemy import ColumnElement, Text, delete, func, literal, select
 from sqlalchemy.orm import Session, contains_eager
 
 from app.context import Context
 from app.keys import limits
+from app.keys import logic as keys
 from app.projects import first_release, progress
 from app.projects.checks import check
 from app.projects.copies import copied_bytes, copy_datasets, discard
 from app.projects.run_length import check_new_length
-from app.store import cleanup, disk, inputs, jobs, layout
+from app.store import attempts, cleanup, disk, inputs, jobs, layout
 from app.store.database import now
 from app.store.idempotency import find_by_idempotency_key
 from app.store.tables import JobRow, ProjectDatasetRow, ProjectRow
-from loraworks.errors import ConflictError, InputError, NotFoundError, StorageError
+from loraworks.errors import ConflictError, InputError, NotFoundError, SpecError, StorageError
 from loraworks.formats import outputs
 from loraworks.ipc.job_kinds import TRAIN
 from loraworks.spec import Spec
@@ -214,6 +216,19 @@ def _set_spec(project: ProjectRow, spec: Spec) -> None:
     project.search_text = "\n".join((project.id, spec.name or "", spec.base_model)).casefold()
 
 
+def matches(search: str) -> ColumnElement[bool]:
+    """Return an SQL condition for the projects that have this text in their id, name or model.
+
+    The name of a project that has none is the dashboard's: "Untitled", and the start of its id.
+    """
+    search = search.casefold()
+    untitled = literal("untitled ") + func.substr(ProjectRow.id, len("proj-") + 1, 6, type_=Text)
+    has_no_name = ProjectRow.search_text.startswith(ProjectRow.id + "\n\n")
+    return ProjectRow.search_text.contains(search, autoescape=True) | (
+        untitled.contains(search, autoescape=True) & has_no_name
+    )
+
+
 def _store_spec(context: Context, session: Session, project: ProjectRow, spec: Spec) -> None:
     inputs.initial_project(session, spec, context.caller.owner_filter)
     _set_spec(project, spec)
@@ -263,7 +278,22 @@ def output_location(project: ProjectRow) -> str | None:
     return project.job.folder and layout.project_path(project.id, project.job.folder)
 
 
+def _settings_before_edit(project: ProjectRow) -> dict[str, JsonValue]:
+    job = project.job
+    if job.state not in ("paused", "failed", "cancelled") or not (job.folder and job.spec):
+        return {}
+    try:
+        then, today = (Spec.parse(spec).model_dump(mode="json") for spec in (job.spec, project.spec))
+    except SpecError:  # a newer version stored it, and must not break this one's lists
+        return {}
+    return {name: then[name] for name in then if then[name] != today[name] and name not in _ALWAYS_CHANGEABLE}
+
+
 def describe(context: Context, session: Session, projects: Sequence[ProjectRow]) -> list[dict[str, Any]]:
+    trainings = [project.job for project in projects]
+    seconds = attempts.running_seconds(session, trainings)
+    owners = keys.owner_names(session, context.caller, {project.owner for project in projects})
+
     def one(project: ProjectRow, job_progress: dict[str, Any]) -> dict[str, Any]:
         folder = (location := output_location(project)) and context.storage.display_path(location)
         return {
@@ -273,9 +303,13 @@ def describe(context: Context, session: Session, projects: Sequence[ProjectRow])
             "created_at": project.created_at,
             "started_at": project.job.started_at,
             "completed_at": project.job.completed_at,
+            "running_seconds": round(seconds[project.job.id], 3),
+            "owner_id": project.owner or None,
+            "owner_name": owners.get(project.owner),
+            "settings_before_edit": _settings_before_edit(project),
             "log_file": folder and f"{folder}/{outputs.LOG}",
             "output_path": folder,
             "verdicts": (project.job.result or {}).get("verdicts", []),
         }
 
-    return list(map(one, projects, progress.of_jobs(session, [project.job for project in projects])))
+    return list(map(one, projects, progress.of_jobs(session, trainings)))

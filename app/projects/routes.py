@@ -44,7 +44,7 @@ def list_projects(
     query = logic.TRAINING_PROJECTS
     query = query.where(JobRow.state == status, context.caller.can_see(JobRow)) if status else query
     if search:
-        query = query.where(ProjectRow.search_text.contains(search.casefold(), autoescape=True))
+        query = query.where(logic.matches(search))
     order = JobRow.project_number if status else None
     with context.database.read() as session:
         found, more = paging.page(

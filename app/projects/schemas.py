@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, create_model
+from pydantic import BaseModel, ConfigDict, JsonValue, create_model
 
 from app.store.jobs import State
 from loraworks.formats.report import Verdict
@@ -25,6 +25,8 @@ class Progress(BaseModel):
     current_loss: float | None = None
     eval_loss: float | None = None
     """The latest held-out loss; once completed, that of the exported adapter."""
+    eval_step: int | None = None
+    """The step at which `eval_loss` was measured. At 0, it is the loss of the base model."""
     tokens_per_second: float | None = None
     eta_seconds: float | None = None
     memory_bytes: int | None = None
@@ -44,6 +46,14 @@ class _ProjectFields(Progress):
     created_at: datetime
     started_at: datetime | None
     completed_at: datetime | None
+    running_seconds: float = 0
+    """For how long workers have run it since its step 0. Time in the queue or paused does not count."""
+    owner_id: str | None = None
+    """The id of the key that made it. It is null if the service had no keys then."""
+    owner_name: str | None = None
+    """That key's name, which only an admin key is told."""
+    settings_before_edit: dict[str, JsonValue] = {}
+    """The settings that have been changed since it last ran, with the values that its metrics come from."""
     log_file: str | None
     """In the service's storage. `/logs` serves it."""
     output_path: str | None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import select, update
+from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
 from app.store.database import now
@@ -41,6 +41,16 @@ def record_message(session: Session, job_id: int, attempt: int, message: str) ->
     """Say why an attempt ended that neither failed nor crashed."""
     which = AttemptRow.job_id == job_id, AttemptRow.attempt == attempt
     session.execute(update(AttemptRow).where(*which).values(message=message))
+
+
+def running_seconds(session: Session, jobs: Sequence[JobRow]) -> dict[int, float]:
+    """Return, by each job's id, for how long workers have run it and the jobs that it goes on from."""
+    totals = {job.id: job.earlier_seconds for job in jobs}
+    seconds = func.sum(func.coalesce(AttemptRow.ended_at, now()) - AttemptRow.started_at)
+    query = select(AttemptRow.job_id, seconds).where(AttemptRow.job_id.in_(totals))
+    for job_id, own in session.execute(query.group_by(AttemptRow.job_id)):
+        totals[job_id] += own
+    return totals
 
 
 def of_project(session: Session, project_id: str) -> tuple[Sequence[AttemptRow], bool]:

@@ -108,6 +108,7 @@ def start(
         inherited = "folder", "stored_bytes", "progress", "counted_tokens", "min_features"
         kept = {name: getattr(job, name) for name in inherited}
         if same:
+            kept["earlier_seconds"] = attempts.running_seconds(session, [job])[job.id]
             job.folder, job.stored_bytes = None, 0
         job = create(session, project, **(kept if same else {}))
     queued = _queued(job, Spec.parse(project.spec), min_features)

@@ -202,6 +202,8 @@ class JobRow(Base):
     stored_bytes: Mapped[int] = mapped_column(BigInteger, default=0)  # in that folder
     progress: Mapped[dict[str, Any]] = mapped_column(default=dict)
     counted_tokens: Mapped[int] = mapped_column(BigInteger, server_default="0")  # in its key's usage
+    # For how long the jobs ran whose checkpoint this one goes on from.
+    earlier_seconds: Mapped[float] = mapped_column(server_default="0")
     error_code: Mapped[str | None]
     error_message: Mapped[str | None]
     queued_at: Mapped[float | None]

@@ -65,6 +65,7 @@ class Project(BaseModel):
     eta_seconds: float | None
     error_message: str | None
     created_at: datetime
+    owner_name: str | None = None
 
     def __repr_args__(self) -> list[tuple[str, Any]]:
         return [(name, getattr(self, name)) for name in ("id", "name", "status", "progress")]

@@ -209,6 +209,7 @@ class TrainingLoop:
             tokens=state.tokens,
             current_loss=state.loss,
             eval_loss=state.latest and state.latest["loss"],
+            eval_step=state.evaluated_step if state.latest else None,
             **more,
         )
 

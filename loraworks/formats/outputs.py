@@ -1,11 +1,13 @@
 """The names in a run's output folder, and writing to it so that a crash leaves nothing half done."""
 
 import json
+import logging
 import math
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,6 @@ GGUF = "gguf"  # the folder of an export, among a project's artifacts
 GGUF_FILE = "model.gguf"
 HEADS = "heads.safetensors"
 LOG = "train.log"
-LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 MERGED = "merged"
 METRICS = "metrics.jsonl"
 MODEL = "model"
@@ -35,6 +36,14 @@ REPORT = "report.json"
 SAMPLES = "samples"
 SINGLE_FILE = "lora_model.safetensors"
 TENSORBOARD = "tensorboard"
+
+
+class LogFormatter(logging.Formatter):
+    """Formats a line of a run's log. Its time has a UTC offset, since workers may be in any zone."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created).astimezone().isoformat(" ", "milliseconds")
+        return f"{time} {record.levelname} {super().format(record)}"
 
 
 def checkpoint_folder(step: int) -> str:

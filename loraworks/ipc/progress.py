@@ -20,6 +20,7 @@ class Progress:
     tokens_per_second: float | None = None
     eta_seconds: float | None = None
     memory_bytes: int | None = None
+    eval_step: int | None = None  # whose weights `eval_loss` was measured on; 0 is before training
 
 
 # It is called at each change and before each micro-batch, and returns None to let the run go on.

@@ -29,7 +29,7 @@ def locked_output(output: Path, resume: bool) -> Iterator[None]:
                 f"Another run is writing to {output}. Wait for it, or choose another folder."
             ) from None
         handler, level = logging.StreamHandler(stream), logger.level
-        handler.setFormatter(logging.Formatter(outputs.LOG_FORMAT))
+        handler.setFormatter(outputs.LogFormatter())
         logger.addHandler(handler)
         logger.setLevel(logging.DEBUG)
         try:

@@ -101,7 +101,11 @@ def _load_plan_train_and_export(
 
             progress.update(phase="exporting", eta_seconds=None)
             exported, task_result = on_kernel_thread(partial(export, run, trained.state, output, progress))
-            progress.update(stop_on=(), eval_loss=exported.eval_loss_after)  # it is too late to stop
+            progress.update(
+                stop_on=(),  # it is too late to stop
+                eval_loss=exported.eval_loss_after,
+                eval_step=None if exported.eval_loss_after is None else exported.exported_step,
+            )
 
         earlier_seconds = checkpoint.state.totals.step_seconds if checkpoint else 0
         summary = _summarise(run, trained, time.monotonic() - started + earlier_seconds)

@@ -91,6 +91,7 @@ def upgrade() -> None:
     op.add_column("jobs", _zero("counted_tokens", sa.BigInteger))
     op.add_column("jobs", _zero("not_before", sa.Double))
     op.add_column("jobs", _zero("hub_refusals", sa.Integer))
+    op.add_column("jobs", _zero("earlier_seconds", sa.Double))
     op.add_column("jobs", sa.Column("workload", sa.Text))
     op.create_index("ix_jobs_workload", "jobs", ["workload"])
     op.create_index(

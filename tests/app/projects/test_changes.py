@@ -87,3 +87,33 @@ def test_starting_while_deleting_gives_no_server_error_and_leaves_no_files(servi
             assert service.http.delete(at).status_code == 204
             assert {each.result().status_code for each in others} <= {200, 404, 409}
     eventually(lambda: not any((service.home / "projects" / project).exists() for project in projects), 20)
+
+
+def test_a_project_says_how_long_it_ran_and_with_which_settings(service, settings):
+    at = f"/projects/{(project := service.run(settings))}"
+
+    def facts():
+        found = service.http.get(at).json()
+        return round(found["running_seconds"], -2), found["settings_before_edit"]
+
+    with Store(service.home, service.environment["LORAWORKS_DATABASE_URL"]) as store:
+        for seconds, stop, again in ((300, "cancel", "start"), (400, "pause", "resume"), (0, "cancel", "")):
+            (run := Run(service, store)).steps([line(1)])
+            store.backdate(project, seconds)
+            service.act(project, stop)
+            run.do(jobs.requeue)
+            if again:
+                service.act(project, again)
+    assert facts() == (700, {})
+    service.http.patch(at, json={"name": "another", "learning_rate": 0.5}).raise_for_status()
+    assert facts() == (700, {"learning_rate": 0.01})
+    service.act(project, "start")
+    assert facts() == (0, {})
+    service.act(project, "cancel")
+
+
+def test_a_project_with_no_name_is_found_by_the_one_that_the_dashboard_shows(service, settings):
+    unnamed, named = service.create(settings), service.create(settings | {"name": "a"})
+    for project, expected in ((unnamed, [unnamed]), (named, [])):
+        found = service.http.get("/projects", params={"search": f"Untitled {project[5:11]}"}).json()
+        assert [each["id"] for each in found["data"]] == expected
