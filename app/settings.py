@@ -67,6 +67,14 @@ class Settings(BaseSettings):
     """Models whose own code may run: hub ids or absolute folders, separated by commas."""
     harness_tasks: str | None = None
     """The absolute path of a folder of more lm-evaluation-harness task files."""
+    graders: str | None = None
+    """The absolute path of a folder of Python graders, which a spec may name."""
+    judge_url: str | None = Field(None, repr=False)
+    """A server with OpenAI's chat API for `score_model` graders, as `https://host/v1`."""
+    judge_models: str | None = None
+    """The models on that server that a grader may name, separated by commas."""
+    judge_api_key: str | None = Field(None, repr=False, pattern=r"^[!-~]+$")
+    """That server's API key, if it needs one."""
     webhook_urls: Annotated[list[str], NoDecode] = Field([], repr=False)
     """Addresses, separated by spaces, that the API posts each change of status to."""
     webhook_secret: str | None = Field(None, repr=False, min_length=16)
@@ -87,7 +95,7 @@ class Settings(BaseSettings):
     def _absolute(cls, folder: Path | None) -> Path | None:
         return folder and folder.expanduser().absolute()
 
-    @field_validator("harness_tasks")
+    @field_validator("harness_tasks", "graders")
     @classmethod
     def _not_relative(cls, folder: str | None) -> str | None:
         if folder and not Path(folder).is_absolute():
@@ -138,7 +146,7 @@ class Settings(BaseSettings):
             raise ValueError("each address should start with http:// or https://")
         return urls
 
-    @field_validator("inference_url", "vllm_url")
+    @field_validator("inference_url", "vllm_url", "judge_url")
     @classmethod
     def _inference(cls, url: str | None) -> str | None:
         if url and not (url.startswith(("http://", "https://")) and _has_valid_port(url) and "@" not in url):
@@ -165,6 +173,12 @@ class Settings(BaseSettings):
         return self
 
     @model_validator(mode="after")
+    def _judges(self) -> Self:
+        if bool(self.judge_url) != bool(self.judge_models):
+            raise ValueError("LORAWORKS_JUDGE_URL and LORAWORKS_JUDGE_MODELS go together. Set both")
+        return self
+
+    @model_validator(mode="after")
     def _signed(self) -> Self:
         if self.webhook_urls and not self.webhook_secret:
             raise ValueError("LORAWORKS_WEBHOOK_URLS needs LORAWORKS_WEBHOOK_SECRET, to sign with")
@@ -185,7 +199,7 @@ class Settings(BaseSettings):
         urls = [self.database_url, self.broker_url, *self.webhook_urls]
         passwords = [urlsplit(url).password or "" for url in urls if url]
         others = [self.webhook_secret, os.environ.get("AWS_SECRET_ACCESS_KEY"), os.environ.get("HF_TOKEN")]
-        others.append(self.vllm_api_key)
+        others += [self.vllm_api_key, self.judge_api_key]
         return [s for s in (*self.webhook_urls, *passwords, *map(unquote, passwords), *others) if s]
 
 

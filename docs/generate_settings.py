@@ -1,6 +1,7 @@
 """Prints docs/settings.md from the spec and the service's settings. `make docs` runs it."""
 
 import json
+from typing import get_args
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -20,6 +21,7 @@ from loraworks.spec import (
     Tag,
 )
 from loraworks.spec.evaluation import ForKinds
+from loraworks.spec.graders import GRADER_CLASSES, JudgeMessage, JudgeSampling
 
 HEAD = """# Settings
 
@@ -77,8 +79,9 @@ def table(
     header = ["setting", "default", *["applies to"] * has_scope, "meaning"]
     lines = [f"## {title}", "", f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
     properties = model.model_json_schema()["properties"]
-    for name, field in model.model_fields.items():
-        if without is None or name not in without.model_fields:
+    for attribute, field in model.model_fields.items():
+        if without is None or attribute not in without.model_fields:
+            name = field.alias or attribute
             default = properties[name].get("default")
             shown = "" if default in (None, [], {}) else f"`{json.dumps(default).replace(chr(34), '')}`"
             choices = ", ".join(f"`{choice}`" for choice in properties[name].get("enum", ()))
@@ -88,6 +91,12 @@ def table(
             cells = [f"`{label}`", "required" if field.is_required() else shown, *scope, meaning]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def grader_table(model: type[BaseModel]) -> str:
+    (name,) = get_args(model.model_fields["type"].annotation)
+    heading, _, rows = table(f"The grader `{name}`", model).partition("\n\n")
+    return f"{heading}\n\n{model.__doc__}\n\n{rows}"
 
 
 if __name__ == "__main__":
@@ -103,6 +112,9 @@ if __name__ == "__main__":
         table("An entry of `heads`", Head),
         table("An entry of `evaluations`", Evaluation),
         table("Early stopping", EarlyStopping, prefix="early_stopping."),
+        *map(grader_table, GRADER_CLASSES),
+        table("An entry of a `score_model` grader's `input`", JudgeMessage),
+        table("A `score_model` grader's `sampling_params`", JudgeSampling),
         table("The service's environment", Settings, prefix="loraworks_"),
         sep="\n\n",
     )

@@ -84,6 +84,12 @@ class TrainingError(LoraworksError):
     code = "training_failed"
 
 
+class GraderError(LoraworksError):
+    """A grader has failed on too many answers for the job to go on."""
+
+    code = "grader_failed"
+
+
 class CrashError(LoraworksError):
     code = "crashed"
 

@@ -14,6 +14,7 @@ import loraworks
 from app.cli.options import AsJson
 from app.cli.remote import Key, Url
 from loraworks.errors import encodable, first_line
+from loraworks.system.strict_json import strict_json
 from loraworks.system.terminal import plain, say
 
 cli = typer.Typer()
@@ -90,7 +91,7 @@ def chat(
 def _read_json(path: Path, option: str) -> Any:
     try:
         value = json.loads(path.read_bytes())
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+        strict_json(value)
     except (OSError, ValueError, RecursionError) as error:
         raise typer.BadParameter(
             f"{path} cannot be read as JSON ({first_line(error)}).", param_hint=option

@@ -6,7 +6,6 @@ the same with :base                                 its base, with training's te
 <base>                                              that base as it was published
 """
 
-import re
 from dataclasses import dataclass
 
 from sqlalchemy import Select
@@ -22,8 +21,7 @@ from loraworks.errors import ConflictError, ModelError, NotFoundError
 from loraworks.formats import outputs
 from loraworks.ipc.job_kinds import MERGE
 from loraworks.spec import Spec
-
-_NAME = re.compile(r"(?:ft:.*:)?(proj-[0-9a-f]+)(?::(base)|:ckpt-step-([0-9]{1,10}))?", re.DOTALL)
+from loraworks.spec.model_names import PROJECT_MODEL
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ def named(context: Context, session: Session, name: str) -> Model | None:
 
     Return None if the name has no project id in it.
     """
-    if not (parts := _NAME.fullmatch(name)):
+    if not (parts := PROJECT_MODEL.fullmatch(name)):
         return None
     if not (project := session.scalar(_trained(context).where(ProjectRow.id == parts[1]))):
         raise _unknown(name)

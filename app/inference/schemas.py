@@ -1,6 +1,5 @@
 """OpenAI's schemas for models and chat."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
@@ -14,6 +13,7 @@ from loraworks.data.records.messages import read_messages
 from loraworks.errors import InputError
 from loraworks.spec.fields import Count, FieldError, expect, refuse_repeats
 from loraworks.spec.template_kwargs import TemplateKwargs
+from loraworks.system.strict_json import strict_json
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _MAX_CHOICES = 16
@@ -131,9 +131,8 @@ class ChatRequest(Body):
             messages = read_messages(given, "messages", {})
         except RowError as error:
             raise InputError(f"messages cannot be used: {error}", "messages") from None
-        try:  # the arguments came as text, and Python's parser takes NaN and half a surrogate pair
-            calls = [message.get("tool_calls") for message in messages]
-            json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()
+        try:  # the arguments came as text, so the request's parser has not checked them
+            strict_json([message.get("tool_calls") for message in messages])
         except ValueError:
             raise InputError(
                 "messages cannot be used: a tool call's arguments should have only finite numbers and valid "

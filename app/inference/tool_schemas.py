@@ -1,10 +1,8 @@
 """OpenAI's schemas for tools, tool calls and `response_format`."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     ConfigDict,
     Field,
     ModelWrapValidatorHandler,
@@ -14,36 +12,15 @@ from pydantic import (
 )
 
 from app.openai_base import Body
-from loraworks.data import limits
 from loraworks.spec.fields import FieldError, expect
-from loraworks.system.sizes import KIB, format_size
+from loraworks.spec.json_schemas import BoundedSchema
 
 MAX_TOOLS = 128
-_MAX_SCHEMA_BYTES = 128 * KIB
 
 Text = Annotated[str, Field(max_length=2**22)]  # being bounded, it is checked to be whole Unicode
 _Name = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$"), expect("up to 128 letters, digits, _, . and -")
 ]
-
-
-def _within_limits(schema: dict[str, Any]) -> dict[str, Any]:
-    level: list[Any] = [schema]
-    for _ in range(limits.NESTING):
-        inside = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in inside for item in items if isinstance(item, dict | list)]
-    if level:
-        raise ValueError(f"should be nested at most {limits.NESTING} deep")
-    try:
-        size = len(json.dumps(schema, allow_nan=False, ensure_ascii=False).encode())
-    except ValueError:
-        raise ValueError("should have only finite numbers and valid Unicode") from None
-    if size > _MAX_SCHEMA_BYTES:
-        raise ValueError(f"should be at most {format_size(_MAX_SCHEMA_BYTES)} of JSON")
-    return schema
-
-
-_Schema = Annotated[dict[str, Any], AfterValidator(_within_limits)]
 
 
 class _InGivenOrder(Body):
@@ -68,7 +45,7 @@ class _InGivenOrder(Body):
 class Function(_InGivenOrder):
     name: _Name
     description: Text | None = None
-    parameters: _Schema | None = None
+    parameters: BoundedSchema | None = None
     """The JSON schema of the arguments. Without it, the function takes none."""
     strict: bool = False
     """Enforce `parameters` in every call."""
@@ -136,7 +113,7 @@ class NamedSchema(Body):
 
     name: Text | None = None
     description: Text | None = None
-    schema_: _Schema = Field({"type": "object"}, alias="schema")
+    schema_: BoundedSchema = Field({"type": "object"}, alias="schema")
     strict: bool = False
     """The schema is enforced whatever this says."""
 

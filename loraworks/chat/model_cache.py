@@ -125,13 +125,21 @@ class ModelCache:
         if source.checkpoint:
             _load_checkpoint(model, source.checkpoint)
         spec = DataSpec(dataset_path=source.export, system_prompt=None if stock else run.system_prompt)
-        context = max(_CONTEXT, run.max_seq_length)
-        return LoadedModel(
-            model.eval(),
-            vocabulary,
-            RecordTokenizer(spec, vocabulary),
-            min(context, vocabulary.context or context),
-        )
+        return _loaded(model, vocabulary, spec, max(_CONTEXT, run.max_seq_length))
+
+
+def published_model(reference: str, device: torch.device, dtype: torch.dtype) -> LoadedModel:
+    """Load a hub model or a folder as it is, with no run."""
+    vocabulary = load_vocabulary(reference)
+    model = load_base(reference, vocabulary.config, device, dtype)
+    return _loaded(model, vocabulary, DataSpec(dataset_path=reference), _CONTEXT)
+
+
+def _loaded(
+    model: PreTrainedModel | PeftModel, vocabulary: Vocabulary, spec: DataSpec, context: int
+) -> LoadedModel:
+    context = min(context, vocabulary.context or context)
+    return LoadedModel(model.eval(), vocabulary, RecordTokenizer(spec, vocabulary), context)
 
 
 def _copy_sharing_weights(base: PreTrainedModel, own_embeddings: bool) -> PreTrainedModel:

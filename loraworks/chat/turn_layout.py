@@ -12,10 +12,10 @@ from os.path import commonprefix
 from pydantic import JsonValue
 
 from loraworks.data.readers.rows import RowError
+from loraworks.data.records.calls import ToolCall
 from loraworks.data.records.record import Message
 from loraworks.data.rendering.renderer import Renderer
 from loraworks.data.rendering.templates import ChatTemplate
-from loraworks.data.rendering.tool_calls import ToolCall
 
 NAME = "lwFunction"  # stands for a function's name in a `CallLayout`
 TAG = re.compile(r"<[^<>]+>")

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from loraworks.data.readers.sources import Uploads
+from loraworks.data.records.calls import ToolCall, same_calls, same_names
 from loraworks.data.records.labels import HeadOutputs, LabelReader
 from loraworks.data.records.record import Record
 from loraworks.data.rendering.responses import Response
-from loraworks.data.rendering.tool_calls import ToolCall
 from loraworks.data.tokens.examples import Example
 from loraworks.data.tokens.sequences import TokenSequence
 from loraworks.data.tokens.tokenizing import RecordTokenizer
@@ -23,7 +23,6 @@ from loraworks.evaluation.answer_pattern import extract_answers
 from loraworks.evaluation.answers import Answer, input_of
 from loraworks.evaluation.classes import ClassReport, class_report
 from loraworks.evaluation.intervals import Measurement, perplexity, proportion, ratio
-from loraworks.evaluation.tool_calls import same_calls, same_names
 from loraworks.formats.evaluation import Score
 from loraworks.hub.vocabulary import Vocabulary
 from loraworks.inference.text_model import TextModel

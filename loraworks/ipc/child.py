@@ -14,7 +14,10 @@ from loraworks.system.process_tree import kill_tree
 from loraworks.system.torchrun import TORCHRUN_MARK
 
 # The operator's settings that the library reads for itself.
-_PASSED_ON = ("LORAWORKS_REMOTE_CODE_MODELS", "LORAWORKS_HARNESS_TASKS")
+_PASSED_ON = (
+    *("LORAWORKS_REMOTE_CODE_MODELS", "LORAWORKS_HARNESS_TASKS", "LORAWORKS_GRADERS"),
+    *("LORAWORKS_JUDGE_URL", "LORAWORKS_JUDGE_MODELS", "LORAWORKS_JUDGE_API_KEY"),
+)
 
 
 class ChildProcess:

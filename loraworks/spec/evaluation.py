@@ -1,13 +1,13 @@
 """The settings for evaluations and early stopping."""
 
-import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from loraworks.spec.columns import Columns
 from loraworks.spec.data import Dataset
 from loraworks.spec.fields import Column, Count, FieldError, Label, Name, NonNegative, SettingsGroup
+from loraworks.spec.patterns import Pattern
 
 
 class ForKinds:
@@ -44,7 +44,7 @@ class Evaluation(SettingsGroup):
     """Overrides the job's `columns` for this file."""
     max_examples: Count | None = None
     """Evaluate only this many rows, from the start of the file."""
-    answer_pattern: Annotated[Name | None, ForKinds("exact_match")] = None
+    answer_pattern: Annotated[Pattern | None, ForKinds("exact_match")] = None
     """A regular expression that extracts the final answer. Its last match is compared, or that match's first
     group if it has one."""
     max_new_tokens: Annotated[Count, Field(le=32_768), ForKinds("exact_match", "tool_call")] = 256
@@ -59,16 +59,6 @@ class Evaluation(SettingsGroup):
         Annotated[list[Label], Field(min_length=1, max_length=100)] | None, ForKinds("harness")
     ] = None
     """The names of the lm-evaluation-harness tasks to run."""
-
-    @field_validator("answer_pattern")
-    @classmethod
-    def _check_pattern(cls, pattern: str | None) -> str | None:
-        # Only the syntax is checked here. Compiling can take seconds, and a spec is validated very often.
-        try:
-            re._parser.parse(pattern or "")  # type: ignore[attr-defined]
-        except (re.error, RecursionError, OverflowError) as error:
-            raise ValueError(f"should be a regular expression ({error})") from None
-        return pattern
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -116,23 +117,28 @@ class SettingsGroup(BaseModel):
     @classmethod
     def _refuse_unknown_fields(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         """Report every unknown setting with a hint, together with the errors in the known ones."""
-        if not isinstance(data, Mapping) or data.keys() <= cls.model_fields.keys():
+        if not isinstance(data, Mapping) or data.keys() <= (known := cls.setting_names()):
             return handler(data)
-        unknown = [str(key)[:100] for key in data if key not in cls.model_fields][:MAX_LISTED_ERRORS]
+        unknown = [str(key)[:100] for key in data if key not in known][:MAX_LISTED_ERRORS]
         errors = [FieldError(name, f"is not a setting.{cls.hint_for(name)}") for name in unknown]
         faults: list[Any] = [
             {"type": "value_error", "loc": (), "input": data, "ctx": {"error": error}} for error in errors
         ]
         try:
-            handler({key: value for key, value in data.items() if key in cls.model_fields})
+            handler({key: value for key, value in data.items() if key in known})
         except ValidationError as error:
             faults += error.errors()
         raise ValidationError.from_exception_data(cls.__name__, faults)
 
     @classmethod
+    @cache
+    def setting_names(cls) -> frozenset[str]:
+        return frozenset(field.alias or name for name, field in cls.model_fields.items())
+
+    @classmethod
     def hint_for(cls, unknown: str) -> str:
         """Return a sentence, with a leading space, that helps with an unknown setting."""
-        return did_you_mean(unknown, cls.model_fields) or " See docs/settings.md."
+        return did_you_mean(unknown, cls.setting_names()) or " See docs/settings.md."
 
     def differs(self, name: str) -> bool:
         """Say whether a setting has another value than its default."""

@@ -30,6 +30,7 @@ from loraworks.spec.fields import (
     refuse_repeats,
 )
 from loraworks.spec.foreign_names import hint_for_foreign_name
+from loraworks.spec.graders import Grader
 from loraworks.spec.images import ImageSpec
 from loraworks.spec.objectives import foreign_settings, objectives_with
 from loraworks.spec.tags import Tag
@@ -108,6 +109,8 @@ class Spec(ImageSpec):
     dpo_beta: Annotated[Positive, Tag.TEXT] = 0.1
     """DPO's beta, used on preference pairs. A higher value keeps the model closer to the one that it started
     from."""
+    grader: Annotated[Grader | None, Tag.DECODER] = None
+    """What gives each sampled answer its reward in reinforcement learning. See [Graders](graders.md)."""
 
     batch_size: Annotated[AutoCount, Tag.ANY_MODEL] = "auto"
     """The number of examples in an optimiser step, over all devices together, before it is multiplied by

@@ -1,9 +1,10 @@
 """`chat_template_kwargs`, as a spec, a row or a chat request gives them."""
 
-import json
 from typing import Annotated
 
 from pydantic import AfterValidator, JsonValue
+
+from loraworks.system.strict_json import strict_json
 
 _MAX_BYTES = 2**20
 _RESERVED = ("messages", "tools", "add_generation_prompt")
@@ -17,8 +18,8 @@ def check_template_kwargs(kwargs: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if name in _RESERVED or name.endswith("_token"):
             raise ValueError(f"should not set {name[:40]}, which comes from the data or the tokenizer")
     try:
-        size = len(json.dumps(kwargs, allow_nan=False, ensure_ascii=False).encode())
-    except (TypeError, ValueError):
+        size = len(strict_json(kwargs))
+    except ValueError:
         raise ValueError("should hold only values that JSON can express") from None
     if size > _MAX_BYTES:
         raise ValueError(f"should take at most {_MAX_BYTES:,} bytes as JSON")

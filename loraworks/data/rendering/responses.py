@@ -4,7 +4,6 @@ The matching is done by transformers' streaming `ResponseParser`. It needs a des
 markup, which few tokenizers have, so this module builds one from the syntaxes of the chat template.
 """
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +12,11 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing import ResponseParser
 
+from loraworks.data.records.calls import ToolCall
 from loraworks.data.records.record import Tools
 from loraworks.data.rendering.reasoning import THINK, ReasoningSyntax
-from loraworks.data.rendering.tool_calls import ToolCall, ToolCallSyntax, tool_call_syntax
+from loraworks.data.rendering.tool_calls import ToolCallSyntax, tool_call_syntax
+from loraworks.system.strict_json import strict_json
 
 _PREFILL_TOKENS = 48  # enough of a prompt's end to hold its reasoning tags, even at one byte a token
 
@@ -138,8 +139,8 @@ class ResponseStream:
         return Response(answer=self._format.without_special_tokens(block))
 
     def _is_valid(self, call: ToolCall) -> bool:
-        try:  # Python's parser takes NaN and half a surrogate pair, which are not JSON
-            json.dumps(call.arguments, allow_nan=False, ensure_ascii=False).encode()
+        try:
+            strict_json(call.arguments)
         except ValueError:
             return False
         return self._names is None or call.name in self._names

@@ -3,16 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from pydantic import JsonValue
 from transformers.utils.chat_parsing import parse_response
 
+from loraworks.data.records.calls import ToolCall
 from loraworks.data.records.record import Tools
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, JsonValue]
 
 
 @dataclass(frozen=True)

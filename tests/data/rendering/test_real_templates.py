@@ -8,8 +8,8 @@ import pytest
 
 from loraworks import Spec
 from loraworks.data.prepare import prepare
+from loraworks.data.records.calls import ToolCall
 from loraworks.data.rendering.responses import Generation, Response
-from loraworks.data.rendering.tool_calls import ToolCall
 from loraworks.data.report import data_report
 from loraworks.hub.vocabulary import Vocabulary
 from tests.support import tiny, trl_templates

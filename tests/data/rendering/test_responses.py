@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from loraworks.data.records.calls import ToolCall
 from loraworks.data.rendering.responses import Generation, Response
 from loraworks.data.rendering.templates import ChatTemplate
-from loraworks.data.rendering.tool_calls import ToolCall
 from tests.support import trl_templates
 
 CALL = '<tool_call>\n{"name": "book", "arguments": {"seats": 2}}\n</tool_call>'

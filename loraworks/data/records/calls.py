@@ -1,11 +1,16 @@
-"""Comparing a model's tool calls with a row's. The calls of one turn are parallel, so they have no order."""
+"""Tool calls, and comparing a model's with a row's. A turn's calls are parallel, so they have no order."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 from pydantic import JsonValue
 
-from loraworks.data.rendering.tool_calls import ToolCall
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, JsonValue]
 
 
 def same_names(given: Sequence[ToolCall], expected: Sequence[ToolCall]) -> bool:

@@ -1,7 +1,6 @@
 import pytest
 
-from loraworks.data.rendering.tool_calls import ToolCall
-from loraworks.evaluation.tool_calls import same_calls, same_names
+from loraworks.data.records.calls import ToolCall, same_calls, same_names
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Giving a model's answers rewards, for reinforcement learning and evaluations. Imports no torch."""

@@ -1,0 +1,27 @@
+"""Checking that a row has what a grader reads, so that a mistake shows before training."""
+
+from loraworks.data.readers.rows import RowError
+from loraworks.grading.checks import expected_calls, expected_number
+from loraworks.grading.samples import Item, Sample
+from loraworks.grading.templates import column_text, render
+from loraworks.spec import graders
+from loraworks.spec.grader_templates import variables_in
+
+_NO_SAMPLE = Sample("")
+
+
+def check_row(grader: graders.Grader, item: Item) -> None:
+    """Raise a `RowError` if the row lacks a column that the grader reads, or has an unusable reference."""
+    for variable in grader.columns():
+        column_text(variable, item)
+    for part in grader.parts().values():
+        template = getattr(part, "reference", None)
+        if template is None or any(variable.namespace == "sample" for variable in variables_in(template)):
+            continue
+        reference = render(template, item, _NO_SAMPLE)
+        if isinstance(part, graders.NumberGrader):
+            expected_number(reference)
+        elif isinstance(part, graders.ToolCallGrader):
+            expected_calls(reference)
+        elif isinstance(part, graders.StringCheckGrader) and "like" in part.operation and not reference:
+            raise RowError("the grader's reference is empty, and every answer would contain it.")

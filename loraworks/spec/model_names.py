@@ -1,0 +1,13 @@
+"""The names of models that are neither a folder nor a hub id."""
+
+import os
+import re
+
+# A service's project: its id, alone or in OpenAI's form, and then `:base` or a checkpoint's step.
+PROJECT_MODEL = re.compile(r"(?:ft:.*:)?(proj-[0-9a-f]+)(?::(base)|:ckpt-step-([0-9]{1,10}))?", re.DOTALL)
+
+
+def is_on_judge_server(model: str) -> bool:
+    """Say whether the operator's server for `score_model` graders provides a model of this name."""
+    listed = [name.strip() for name in os.environ.get("LORAWORKS_JUDGE_MODELS", "").split(",")]
+    return bool(os.environ.get("LORAWORKS_JUDGE_URL")) and model in listed
