@@ -76,6 +76,7 @@ def job_spec(
         # Triton's interpreter has no bf16.
         "mixed_precision": "auto" if arguments.device == "cuda" else "no",
         "batch_size": batch_size,
+        "learning_rate": 2e-4,  # as the peers have
         "max_steps": steps,
         "shuffle": False,
         "eval_fraction": 0,

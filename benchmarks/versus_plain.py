@@ -58,6 +58,7 @@ def encoder_job(data: Path) -> dict[str, Any]:
         "heads": [{"name": "intent", "kind": "classification", "column": "category"}],
         "eval_fraction": 0,
         "batch_size": 32,
+        "learning_rate": 2e-4,
         "max_steps": 10,
     }
 

@@ -8,7 +8,7 @@ from benchmarks.runs import MODEL
 
 
 def workloads(data: Path) -> dict[str, dict[str, Any]]:
-    """In file order and with no held-out split, so that every trainer sees the same examples."""
+    """In file order and with no held-out split, and at the peers' learning rate, so that losses agree."""
     labels = ", ".join(json.loads((data / "banking77/categories.json").read_text()))
     jobs: dict[str, dict[str, Any]] = {
         "gsm8k": {"dataset_path": "gsm8k/train.jsonl", "batch_size": 8, "max_steps": 8},
@@ -25,7 +25,7 @@ def workloads(data: Path) -> dict[str, dict[str, Any]]:
             "max_steps": 4,
         },
     }
-    common = {"base_model": MODEL, "shuffle": False, "eval_fraction": 0}
+    common = {"base_model": MODEL, "shuffle": False, "eval_fraction": 0, "learning_rate": 2e-4}
     return {
         name: common | job | {"dataset_path": str(data.absolute() / job["dataset_path"])}
         for name, job in jobs.items()

@@ -67,6 +67,7 @@ def _plan_facts(plan: PlanReport) -> dict[str, object]:
         ]
         facts["Split"] = ", ".join(split)
     facts["Why"] = plan.reason
+    facts |= {each.setting: f"auto is {each.value:g}. {each.reason}" for each in plan.auto_settings}
     if fast := plan.fast_path:
         compiled = ", compiled" if plan.compiled else ""
         facts["Fast path"] = f"{'on' if fast.used else 'off'}{compiled}. {fast.reason}"

@@ -185,9 +185,8 @@ def _copy_and_start(context: Context, seen: ProjectRow, only_if_created: bool) -
 
 def _merged_spec(project: ProjectRow, changes: dict[str, Any]) -> Spec:
     """Return the project's spec with these changes. A null puts a setting back to its default."""
-    return Spec.parse(
-        {k: v for k, v in (project.spec | changes).items() if v is not None or k not in Spec.model_fields}
-    )
+    merged = Spec.overlay(project.spec, changes)
+    return Spec.parse({k: v for k, v in merged.items() if v is not None or k not in Spec.model_fields})
 
 
 def _changed_spec(project: ProjectRow, changes: dict[str, Any]) -> Spec:

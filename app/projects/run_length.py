@@ -9,6 +9,7 @@ from app.store.tables import ProjectRow
 from loraworks.errors import ConflictError
 from loraworks.formats import outputs
 from loraworks.spec import Spec
+from loraworks.spec.job import FIRST_RELEASE_SCHEDULE
 
 
 def check_new_length(storage: Storage, project: ProjectRow, spec: Spec) -> None:
@@ -18,8 +19,9 @@ def check_new_length(storage: Storage, project: ProjectRow, spec: Spec) -> None:
     total = spec.max_steps or _steps_in_epochs(storage, project, spec)
     if total is not None and total < step:
         name = "max_steps" if spec.max_steps else "num_epochs"
+        verb = "could" if getattr(spec, name) == "auto" else "would"
         raise ConflictError(
-            f"{name} would end the run at step {total}, but it is paused at step {step}. Set max_steps to "
+            f"{name} {verb} end the run at step {total}, but it is paused at step {step}. Set max_steps to "
             f"{step} or more, or cancel the project first, and it will start over.",
             name,
         )
@@ -34,9 +36,10 @@ def _steps_in_epochs(storage: Storage, project: ProjectRow, spec: Spec) -> int |
     if not (data_report and plan):
         return None
     data = json.loads(data_report)
-    if (
-        "examples_per_epoch" in data and spec.num_epochs == "auto"
-    ):  # only the trainer resolves that for images
-        return None
+    if spec.num_epochs == "auto":  # only the trainer resolves that, so take the fewest that it could be
+        if "examples_per_epoch" in data:  # an image job
+            return None
+        fewest = FIRST_RELEASE_SCHEDULE["num_epochs"] if spec.defaults_version == 1 else 1
+        spec = spec.model_copy(update={"num_epochs": fewest})
     examples = data.get("examples_per_epoch") or data["train_sequences"]
     return spec.steps_in_epochs(math.ceil(examples / json.loads(plan)["examples_per_step"]))

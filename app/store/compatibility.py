@@ -26,6 +26,7 @@ from loraworks.errors import SpecError
 from loraworks.formats import checkpoint, token_cache
 from loraworks.ipc.job_kinds import JOB_KINDS
 from loraworks.spec import Spec
+from loraworks.spec.job import AS_FIRST_RELEASE
 
 FIRST_RELEASE = 0
 AFTER_FIRST_RELEASE = 1  # as `min_features`, it admits every worker that can judge a job by itself
@@ -51,15 +52,19 @@ def first_release_is_running(session: Session) -> bool:
 
 def spec_for_workers(spec: Spec) -> dict[str, Any]:
     """Return a spec as it is stored in a job: older workers would refuse newer settings even at defaults."""
-    changed = spec.model_dump(mode="json", exclude_defaults=True)
+    changed = spec.model_dump(mode="json", exclude_defaults=True, exclude={"defaults_version"})
     return dict(without_unknown_defaults(FIRST_RELEASE_FEATURES, spec.to_stored(), changed))
 
 
 def queued_columns(spec: Spec, device: str, min_features: int) -> dict[str, Any]:
     """Return the columns that tell workers whether they can run a job that is being queued."""
     stored = spec_for_workers(spec)
-    if not min_features and unsupported_settings(FIRST_RELEASE_FEATURES, stored):
+    if not min_features and (
+        unsupported_settings(FIRST_RELEASE_FEATURES, stored) or _has_later_defaults(spec)
+    ):
         min_features = AFTER_FIRST_RELEASE
+    if min_features:  # without them, the job would be read as one that the first release had stored
+        stored |= spec.model_dump(mode="json", include=set(AS_FIRST_RELEASE))
     return {
         "spec": stored,
         "stored_device": (HIDDEN_DEVICE_PREFIX if min_features else "") + device,
@@ -67,6 +72,12 @@ def queued_columns(spec: Spec, device: str, min_features: int) -> dict[str, Any]
         "api_features": feature_count(),
         "data_format": token_cache.FORMAT,
     }
+
+
+def _has_later_defaults(spec: Spec) -> bool:
+    """Say whether the first release would give one of the spec's `auto` settings another value."""
+    has_auto = spec.learning_rate == "auto" or (spec.num_epochs == "auto" and not spec.max_steps)
+    return has_auto and spec.defaults_version > 1
 
 
 @cache  # every claim uses it

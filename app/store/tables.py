@@ -22,6 +22,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from loraworks.errors import encodable
 from loraworks.ipc.job_kinds import JOB_KINDS, TRAIN, JobKind
+from loraworks.spec.job import AS_FIRST_RELEASE
 
 NO_KEY = ""  # the owner of what was made before any key existed
 HIDDEN_DEVICE_PREFIX = "new:"  # see compatibility.py
@@ -38,6 +39,16 @@ class _Text(TypeDecorator[str]):
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
         return value and encodable(value.replace("\0", "\ufffd"))
+
+
+class _StoredSpec(TypeDecorator[dict[str, Any]]):
+    """A spec as JSON. One that the first release wrote is read with that release's defaults."""
+
+    impl = JSON
+    cache_ok = True
+
+    def process_result_value(self, value: dict[str, Any] | None, dialect: Dialect) -> dict[str, Any] | None:
+        return value and AS_FIRST_RELEASE | value
 
 
 class Base(DeclarativeBase):
@@ -93,7 +104,8 @@ class ProjectRow(Base):
     labels: Mapped[dict[str, Any]] = mapped_column(default=dict)  # OpenAI's suffix, metadata and method
     idempotency_key: Mapped[str | None]
     request_sha256: Mapped[str | None]  # of the spec that came with the idempotency key
-    spec: Mapped[dict[str, Any]]  # with its defaults filled in, so that a later default changes nothing
+    # With its defaults filled in, so that a later default changes nothing.
+    spec: Mapped[dict[str, Any]] = mapped_column(_StoredSpec)
     created_at: Mapped[float]
     initial_project: Mapped[str | None] = mapped_column(index=True)  # copied out of the spec
     search_text: Mapped[str | None]  # its id, name and model, case-folded
@@ -171,7 +183,7 @@ class JobRow(Base):
     kind: Mapped[str] = mapped_column(default=TRAIN.name)  # a key of `JOB_KINDS`
     name: Mapped[str | None] = mapped_column(unique=True)  # a follow-up job's id in the API
     state: Mapped[str] = mapped_column(default="created")
-    spec: Mapped[dict[str, Any] | None]  # the project's, as it was when the job was queued
+    spec: Mapped[dict[str, Any] | None] = mapped_column(_StoredSpec)  # the project's, when it was queued
     copies: Mapped[dict[str, Any]] = mapped_column(default=dict)  # a dataset's path, to its place in storage
     copied_bytes: Mapped[int] = mapped_column(BigInteger, default=0)
     options: Mapped[dict[str, Any] | None]  # what its kind takes besides the spec

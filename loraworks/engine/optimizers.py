@@ -8,13 +8,13 @@ import torch
 
 from loraworks.errors import SpecError
 from loraworks.models.bitsandbytes_import import import_bitsandbytes
-from loraworks.spec import Spec
+from loraworks.spec import ResolvedSpec
 
 Parameters = Mapping[str, torch.nn.Parameter]
 
 
 def build_optimizer(
-    spec: Spec, parameters: Parameters, rate_multiplier: Callable[[str], float] = lambda name: 1
+    spec: ResolvedSpec, parameters: Parameters, rate_multiplier: Callable[[str], float] = lambda name: 1
 ) -> torch.optim.Optimizer:
     """Build AdamW. Each group's `rate_multiplier` is its learning rate as a multiple of the schedule's."""
     alike: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
@@ -27,7 +27,7 @@ def build_optimizer(
         {"params": group, "weight_decay": decay, "rate_multiplier": multiplier}
         for (decay, multiplier), group in alike.items()
     ]
-    settings: dict[str, Any] = {"lr": spec.peak_learning_rate, "betas": spec.betas, "eps": spec.epsilon}
+    settings: dict[str, Any] = {"lr": spec.learning_rate, "betas": spec.betas, "eps": spec.epsilon}
     if not spec.use_8bit_optimizer:
         return torch.optim.AdamW(groups, fused=True, **settings)
     if next(iter(parameters.values())).device.type == "mps":
@@ -41,14 +41,14 @@ def build_optimizer(
     return NonBlockingAdamW8bit(groups, **settings)
 
 
-def learning_rate(spec: Spec, step: int, total_steps: int) -> float:
+def learning_rate(spec: ResolvedSpec, step: int, total_steps: int) -> float:
     """Return the learning rate of a step, counted from 1, as transformers' schedulers would."""
     done, warmup = step - 1, spec.warmup_length(total_steps)
     if done < warmup:
-        return spec.peak_learning_rate * done / warmup
+        return spec.learning_rate * done / warmup
     share = (done - warmup) / max(1, total_steps - warmup)
     factor = {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
-    return spec.peak_learning_rate * factor[spec.lr_scheduler]
+    return spec.learning_rate * factor[spec.lr_scheduler]
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer, parameters: Parameters) -> dict[str, torch.Tensor]:

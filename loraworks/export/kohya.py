@@ -84,7 +84,7 @@ def _metadata(spec: Spec, pipeline: PipelineConfig, data: PreparedImages, step: 
         "ss_v_parameterization": velocity,
         "ss_resolution": (data.resolution, data.resolution),
         "ss_steps": step,
-        "ss_learning_rate": spec.peak_learning_rate,
+        "ss_learning_rate": spec.learning_rate,
         "ss_seed": spec.seed,
         "ss_num_train_images": sum(picture.repeats for picture in data.train),
         "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(_MAX_TAGS))}),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from loraworks.formats.plan import Plan
+from loraworks.formats.plan import AutoSetting, Plan
 from loraworks.formats.provenance import Origin
 from loraworks.formats.stored import Document, Metrics
 
@@ -38,6 +38,7 @@ class RunIdentity(Document):
     spec: dict[str, Any]  # as it was requested
     data: str  # the data's fingerprint
     origin: Origin | None = None  # the first release did not record it
+    auto_settings: list[AutoSetting] | None = None  # nor these, which a resumed run keeps
     run_id: str  # what trackers know the run by
     conditions: list[Any]  # the stored plan is reused for as long as these are the same
 

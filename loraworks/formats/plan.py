@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
+from pydantic import Field
+
 from loraworks.formats.stored import Document
 
 FORMAT = 1
@@ -99,6 +101,15 @@ class Suggestion:
     cost: str
 
 
+@dataclass(frozen=True)
+class AutoSetting:
+    """The value that a setting which was left at `auto` was given, and why."""
+
+    setting: str
+    value: int | float
+    reason: str
+
+
 class PlanReport(Document):
     """Whether and how a job fits, as measured or as estimated."""
 
@@ -114,6 +125,7 @@ class PlanReport(Document):
     total_steps: int | None
     trainable_parameters: int
     total_parameters: int
+    auto_settings: list[AutoSetting] = Field(default_factory=list)
 
     # These are missing if the job was measured not to fit.
     micro_batch_tokens: int | None = None

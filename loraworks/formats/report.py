@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from loraworks.formats.evaluation import EvaluationResult
-from loraworks.formats.plan import FastPathReport, PlanReport
+from loraworks.formats.plan import AutoSetting, FastPathReport, PlanReport
 from loraworks.formats.provenance import Provenance
 from loraworks.formats.stored import Document, Metrics
 
@@ -75,6 +75,7 @@ class RunSummary(Document):
 
     format_version: int
     spec: dict[str, Any]  # the resolved spec
+    auto_settings: list[AutoSetting] = Field(default_factory=list)
     provenance: Provenance | None = None  # the first release did not record it
     plan: PlanReport
     fast_path: FastPathReport

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from loraworks.devices.selection import PRECISIONS, choose_precision
-from loraworks.formats.plan import MemorySavings, Parallelism, PlanReport
+from loraworks.formats.plan import AutoSetting, MemorySavings, Parallelism, PlanReport
 from loraworks.memory.activations import Activations, further_savings
 from loraworks.memory.parameters import ParameterCounts
 from loraworks.planning.advice import suggestions
@@ -40,6 +40,7 @@ class Workload:
     shortened: Callable[[Any, int], Any]
     traced: Callable[[list[Any]], Activations]
     notes: list[str]
+    auto_settings: list[AutoSetting]
     # For a language model: the same with its MLPs in tiles. Its activations can also be offloaded.
     traced_in_tiles: Callable[[list[Any]], Activations] | None = None
 
@@ -113,6 +114,7 @@ def estimate(spec: Spec, workload: Callable[[torch.dtype], Workload], device_mem
         total_steps=job.steps,
         trainable_parameters=job.parameter_counts.trained,
         total_parameters=job.parameter_counts.total,
+        auto_settings=job.auto_settings,
         notes=notes,
     )
 

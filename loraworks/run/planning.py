@@ -92,6 +92,7 @@ def _report(run: PreparedRun, meter: MemoryMeter, **fields: Any) -> PlanReport:
         total_steps=run.builder.order.total_steps,
         trainable_parameters=run.parameter_counts.trained,
         total_parameters=run.parameter_counts.total,
+        auto_settings=run.builder.auto_settings,
         **fields,
     )
 

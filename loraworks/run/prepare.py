@@ -89,7 +89,6 @@ def _resolve(builder: TaskBuilder, device: torch.device) -> ResolvedSpec:
     )
     return ResolvedSpec.of(
         spec,
-        batch_size=order.batch_size,
         eval_steps=usual_eval_steps if spec.eval_steps == "auto" else spec.eval_steps,
         device=device.type,
         mixed_precision=choose_precision(spec, device),
@@ -101,8 +100,8 @@ def _notes_on_settings(spec: Spec, builder: TaskBuilder) -> Iterator[str]:
     order = builder.order
     if spec.max_steps and spec.differs("num_epochs"):
         yield f"max_steps is set, so the run has {spec.max_steps} steps whatever num_epochs says."
-    if spec.warmup_length(order.total_steps) >= order.total_steps:
-        name = "warmup_ratio" if spec.warmup_ratio else "warmup_steps"
+    if builder.spec.warmup_length(order.total_steps) >= order.total_steps:
+        name = "warmup_steps" if spec.warmup_steps else "warmup_ratio"
         yield f"{name} covers every step of the run, so the learning rate never reaches its peak."
     if spec.eval_steps != "auto" and not builder.held_out:
         yield "eval_steps is set, but there is no held-out data to evaluate."

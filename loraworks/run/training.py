@@ -135,6 +135,7 @@ def _identify(run: LoadedRun, request: JobRequest, checkpoint: Checkpoint | None
         spec=run.requested.model_dump(mode="json"),
         data=run.builder.fingerprint,
         origin=run.builder.origin,
+        auto_settings=run.builder.auto_settings,
         run_id=checkpoint.state.run_id if checkpoint else request.run_id or secrets.token_hex(12),
         conditions=plan_conditions(run, request.memory_kills),
     )
@@ -193,6 +194,7 @@ def _summarise(run: LoadedRun, trained: LoopResult, seconds: float) -> RunSummar
     return RunSummary(
         format_version=REPORT_FORMAT,
         spec=run.spec.model_dump(mode="json"),
+        auto_settings=run.builder.auto_settings,
         provenance=Provenance(
             **dict(run.builder.origin),
             data_fingerprint=run.builder.fingerprint,

@@ -89,6 +89,7 @@ AutoCount = Annotated[Literal["auto"] | Count, expect('"auto" or a whole number 
 AutoPositive = Annotated[
     Literal["auto"] | Positive, expect('"auto" or a finite number above 0, up to 1,000,000')
 ]
+AutoRatio = Annotated[Literal["auto"] | Ratio, expect('"auto" or a number from 0 to 1')]
 AutoWeight = Annotated[Literal["auto"] | NonNegative, expect('"auto" or a number from 0')]
 Column = Annotated[Count | Name, Field(union_mode="smart"), expect("a column's name, or its position from 1")]
 Role = Literal["system", "user", "assistant", "tool"]

@@ -12,6 +12,7 @@ from loraworks.spec.evaluation import EarlyStopping, Evaluation
 from loraworks.spec.fields import (
     AutoCount,
     AutoPositive,
+    AutoRatio,
     AutoWeight,
     Count,
     FieldError,
@@ -20,7 +21,6 @@ from loraworks.spec.fields import (
     NonNegative,
     Positive,
     Rank,
-    Ratio,
     Revision,
     Size,
     Text,
@@ -35,6 +35,10 @@ from loraworks.spec.images import ImageSpec
 from loraworks.spec.objectives import foreign_settings, objectives_with
 from loraworks.spec.tags import Tag
 from loraworks.spec.trackers import TRACKERS, TrackerName
+
+# What a stored spec means if it lacks these settings, as those of the first release do.
+AS_FIRST_RELEASE = {"defaults_version": 1, "warmup_ratio": "auto"}
+FIRST_RELEASE_SCHEDULE = {"num_epochs": 3, "learning_rate": 2e-4, "warmup_ratio": 0}  # what `auto` was then
 
 
 class Spec(ImageSpec):
@@ -122,12 +126,14 @@ class Spec(ImageSpec):
     """Multiplies `batch_size`. Neither setting affects memory, because each step is split into micro-batches
     of `micro_batch_tokens`."""
     num_epochs: Annotated[AutoPositive, Tag.ANY_MODEL] = "auto"
-    """The number of passes over the training data. `auto` is 3 for text. For images, it shows each image 100
-    times, in at least 500 steps and at most 3,000."""
+    """The number of passes over the training data. For text, `auto` [depends on the amount of
+    data](good-results.md#defaults). For images, it shows each image 100 times, in at least 500 steps and at
+    most 3,000."""
     max_steps: Annotated[Count | None, Tag.ANY_MODEL] = None
     """The number of optimiser steps in the run. It overrides `num_epochs`."""
     learning_rate: Annotated[AutoPositive, Tag.ANY_MODEL] = "auto"
-    """The peak learning rate. `auto` is 2e-4 for text and 1e-4 for images."""
+    """The peak learning rate. For text, `auto` [depends on the job](good-results.md#defaults). For images, it
+    is 1e-4."""
     modules_learning_rate: Annotated[Positive | None, Tag.TEXT | Tag.LORA_ONLY] = None
     """The peak learning rate for `modules_to_save` and `new_tokens`. It defaults to `learning_rate`."""
     heads_learning_rate: Annotated[Positive | None, Tag.TEXT] = None
@@ -135,10 +141,16 @@ class Spec(ImageSpec):
     lr_scheduler: Annotated[Literal["cosine", "linear", "constant"], Tag.ANY_MODEL] = "cosine"
     """How the learning rate changes after the warm-up. `cosine` and `linear` decay it to 0."""
     warmup_steps: Annotated[Whole, Tag.ANY_MODEL] = 0
-    """The number of steps over which the learning rate rises from 0 to its peak."""
-    warmup_ratio: Annotated[Ratio, Tag.ANY_MODEL] = 0
+    """The number of steps over which the learning rate rises from 0 to its peak. If it is given, even as 0,
+    there is no automatic warm-up."""
+    warmup_ratio: Annotated[AutoRatio, Tag.ANY_MODEL] = "auto"
     """The length of the warm-up as a fraction of the run's steps, rounded up. Use it instead of
-    `warmup_steps`."""
+    `warmup_steps`. `auto` [adds one](good-results.md#defaults) only if `learning_rate` is `auto` too."""
+    defaults_version: Annotated[
+        int, Field(ge=1, le=2), BeforeValidator(not_bool), Tag.ANY_MODEL | Tag.FREE_ON_RESUME
+    ] = 2
+    """The version of the rules for `auto`. With 1, which the first release's projects have, a text job has a
+    learning rate of 2e-4, 3 epochs and no warm-up. A run that has begun keeps its values in any case."""
     weight_decay: Annotated[NonNegative, Tag.ANY_MODEL] = 0
     """AdamW's weight decay. It is not applied to normalisation weights or biases."""
     betas: Annotated[tuple[Fraction, Fraction], Tag.ANY_MODEL] = (0.9, 0.999)
@@ -216,6 +228,14 @@ class Spec(ImageSpec):
     """The experiment trackers that receive each step's metrics: any of `tensorboard`, `wandb` and
     `mlflow`."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _explicitly_no_warmup(cls, data: Any) -> Any:
+        """Record a `warmup_steps` that is given as 0, which in a stored spec would look like the default."""
+        if isinstance(data, Mapping) and data.get("learning_rate", "auto") == "auto":
+            return {"warmup_ratio": 0, **data} if data.get("warmup_steps") in (0, "0") else data
+        return data
+
     @field_validator("mixed_precision", mode="before")
     @classmethod
     def _yaml_no(cls, value: Any) -> Any:
@@ -291,7 +311,7 @@ class Spec(ImageSpec):
             raise FieldError("compile", "applies to the fast path, but fast_path is false. Leave one out.")
         if self.batch_tokens and self.batch_size != "auto":
             raise FieldError("batch_tokens", "and batch_size cannot go together. Keep one.")
-        if self.warmup_ratio and self.warmup_steps:
+        if self.warmup_ratio not in ("auto", 0) and self.warmup_steps:
             raise FieldError("warmup_ratio", "and warmup_steps cannot go together. Keep one.")
         if (name := self.needs_held_out()) and self.eval_fraction == 0 and not self.eval_dataset():
             raise FieldError(
@@ -316,20 +336,14 @@ class Spec(ImageSpec):
             f"{self.base_model}@{self.base_model_revision}" if self.base_model_revision else self.base_model
         )
 
-    @property
-    def epochs(self) -> float:
-        return 3.0 if self.num_epochs == "auto" else self.num_epochs
-
-    @property
-    def peak_learning_rate(self) -> float:
-        return 2e-4 if self.learning_rate == "auto" else self.learning_rate
-
     def steps_in_epochs(self, steps_per_epoch: int) -> int:
         """Return the number of steps that `num_epochs` asks for, rounded up to at least one."""
-        return max(1, math.ceil(round(self.epochs * steps_per_epoch, 6)))
+        assert self.num_epochs != "auto", "loraworks.tasks.defaults resolves it first"
+        return max(1, math.ceil(round(self.num_epochs * steps_per_epoch, 6)))
 
     def warmup_length(self, total_steps: int) -> int:
         """Return the number of warm-up steps in a run of this length, as transformers counts them."""
+        assert self.warmup_ratio != "auto", "loraworks.tasks.defaults resolves it first"
         return self.warmup_steps or math.ceil(total_steps * self.warmup_ratio)
 
     def size_setting(self) -> str:
@@ -357,6 +371,17 @@ class Spec(ImageSpec):
         given = [name for name in names if name in self.model_fields_set]
         return self.changed(Tag.ADAPTER_SHAPE) if given == names else given
 
+    @staticmethod
+    def overlay(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Return stored settings with these changes. A `warmup_steps` replaces an automatic warm-up."""
+        replaced = "warmup_steps" in changes and stored.get("warmup_ratio") == "auto"
+        kept = {name: value for name, value in stored.items() if not (replaced and name == "warmup_ratio")}
+        if (
+            changes.get("warmup_ratio", "auto") is None
+        ):  # so that the stored default is not taken for a choice
+            return {**kept, **changes, "warmup_ratio": "auto"}
+        return {**kept, **changes}
+
     def to_stored(self) -> dict[str, Any]:
         """Return every setting as JSON, except those that are left to an initial adapter."""
         inherited = set(self.fields_with(Tag.ADAPTER_SHAPE)) - set(self.requested_adapter_shape())
@@ -376,5 +401,7 @@ class Spec(ImageSpec):
             *self.fields_with(Tag.FREE_ON_RESUME),
             *([] if self.curriculum else ["max_steps", "num_epochs"]),
         ]
+        if "defaults_version" not in earlier and not earlier.get("warmup_ratio"):
+            free += ["warmup_ratio"] * (self.warmup_ratio in ("auto", 0))  # both mean none to such a run
         before = Spec.parse(earlier)
         return [n for n in Spec.model_fields if n not in free and getattr(self, n) != getattr(before, n)]

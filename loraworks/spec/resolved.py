@@ -14,20 +14,17 @@ class ResolvedSpec(Spec):
     batch_size: int
     num_epochs: float
     learning_rate: float
+    warmup_ratio: float
     eval_steps: int
     device: Literal["cuda", "mps", "cpu"]
     mixed_precision: Literal["bf16", "fp16", "no"]
 
     @classmethod
-    def of(
-        cls, spec: Spec, *, batch_size: int, eval_steps: int, device: str, mixed_precision: str
-    ) -> "ResolvedSpec":
+    def of(cls, spec: Spec, *, eval_steps: int, device: str, mixed_precision: str) -> "ResolvedSpec":
+        """Complete a task builder's spec, whose schedule is concrete already."""
         # It is not validated again, because a resolved value may conflict with a rule for requests.
         values: dict[str, Any] = dict(spec) | {
-            "batch_size": batch_size,
             "batch_tokens": None,
-            "num_epochs": spec.epochs,
-            "learning_rate": spec.peak_learning_rate,
             "eval_steps": eval_steps,
             "device": device,
             "mixed_precision": mixed_precision,

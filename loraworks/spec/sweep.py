@@ -98,7 +98,7 @@ class SweepSpec(SettingsGroup):
         return self
 
     def spec_with(self, settings: Mapping[str, Any]) -> Spec:
-        return Spec.parse(self.spec.model_dump(mode="json", exclude_unset=True) | dict(settings))
+        return Spec.parse(Spec.overlay(self.spec.model_dump(mode="json", exclude_unset=True), settings))
 
     def variations(self) -> Iterator[Spec]:
         """Yield a spec for each listed value, and for each end of a range."""

@@ -10,6 +10,7 @@ from loraworks.data.sampling.order import ExampleOrder
 from loraworks.devices.meters import MemoryMeter
 from loraworks.distributed.group import Ranks
 from loraworks.engine.task import Task
+from loraworks.formats.plan import AutoSetting
 from loraworks.formats.provenance import Origin
 from loraworks.memory.activations import Activations
 from loraworks.memory.parameters import ParameterCounts
@@ -24,6 +25,7 @@ class TaskBuilder(ABC):
     """
 
     spec: Spec  # with the values that the data and the model decide
+    auto_settings: list[AutoSetting]  # those of the values that make up the schedule
     origin = Origin(base_model=None, hub_datasets=[])
     notes: list[str]
     data_report: dict[str, Any]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from loraworks.data.sampling.order import ExampleOrder, seeded_hash
+from loraworks.data.sampling.order import ExampleOrder, resolve_batch_size, seeded_hash
 from loraworks.devices.meters import MemoryMeter
 from loraworks.distributed.group import Ranks
 from loraworks.engine.task import ActivationMemory, Batching, Loss, Sums, Task
@@ -22,6 +22,7 @@ from loraworks.memory.activations import Activations
 from loraworks.memory.parameters import ParameterCounts
 from loraworks.spec import ResolvedSpec, Spec, Tag
 from loraworks.tasks.builder import TaskBuilder
+from loraworks.tasks.defaults import batch_size_for, fixed_defaults, with_defaults
 
 FORMAT = 1
 
@@ -52,7 +53,7 @@ class ModuleInputs:
 
 class ModuleTaskBuilder(TaskBuilder):
     def __init__(self, inputs: ModuleInputs, spec: Spec) -> None:
-        self._inputs, self.spec, self.notes, self.mean_length = inputs, spec, [], 1
+        self._inputs, self.notes, self.mean_length = inputs, [], 1
         self.parameter_counts = ParameterCounts.of(inputs.module)
         self.training_examples = count = len(inputs.examples)
         if not count:
@@ -62,7 +63,10 @@ class ModuleTaskBuilder(TaskBuilder):
         if not inputs.weights:
             raise SpecError('weights is empty. Name each loss term in it, as in {"mse": 1.0}.', "weights")
         self.held_out = list(range(count, count + len(inputs.held_out)))
-        self.order = ExampleOrder(spec, [np.arange(count)])
+        batch_size = batch_size_for(count, resolve_batch_size(spec, count))
+        defaults = [batch_size, *fixed_defaults("It is the default for a module of your own.")]
+        self.spec, self.auto_settings = with_defaults(spec, defaults)
+        self.order = ExampleOrder(self.spec, [np.arange(count)])
         self.data_report = {"train_sequences": count, "held_out_sequences": len(self.held_out)}
         known_by = count, len(self.held_out), sorted(inputs.weights.items())
         self.fingerprint = hashlib.sha256(repr(known_by).encode()).hexdigest()[:32]

@@ -31,7 +31,9 @@ def task_builder(spec: Spec, uploads: Uploads, resumed: RunIdentity | None = Non
         return builder
     spec, datasets = pin_datasets(spec, uploads, earlier.hub_datasets if earlier else [])
     origin = Origin(base_model=base, hub_datasets=datasets)
-    return TextTaskBuilder(spec, uploads, origin, resumed.data if resumed else None)
+    if resumed and resumed.auto_settings is None:  # the first release began it
+        spec = spec.model_copy(update={"defaults_version": 1})
+    return TextTaskBuilder(spec, uploads, origin, resumed)
 
 
 def task_workload(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Workload:

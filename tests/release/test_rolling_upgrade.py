@@ -43,6 +43,8 @@ def test_the_releases_workers_get_only_plain_jobs_and_any_that_they_fail_are_que
     pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "tea", "completion": "yes"}] * 12)
     for_newer_workers = [
         {"warmup_ratio": 0.1},
+        {"learning_rate": "auto"},
+        {"max_steps": None},
         {"system_prompt": "Be brief."},
         {"dataset_path": tiny.write_jsonl(tmp_path / "weighted.jsonl", weighted)},
         {"dataset_path": tiny.write_jsonl(tmp_path / "large.jsonl", [{"text": "tea " * 1000}] * 600)},

@@ -70,8 +70,8 @@ def stored(release, new_database, job, tmp_path_factory):
                 owner, "/datasets", files={"file": ("chat.jsonl", Path(job["dataset_path"]).read_bytes())}
             )
             spec = {name: value for name, value in job.items() if name != "dataset_path"}
-            spec |= {"dataset_id": upload["id"], "max_steps": STEPS}
-            completed, paused = (post(owner, "/projects", json=spec)["id"] for _ in range(2))
+            spec |= {"dataset_id": upload["id"], "max_steps": STEPS, "learning_rate": "auto"}
+            completed, paused, unstarted = (post(owner, "/projects", json=spec)["id"] for _ in range(3))
         service.act(completed, "start")
         service.wait(completed, "completed")
         merge = post(service.http, f"/projects/{completed}/merges", json={"dtype": "fp32"})["id"]
@@ -90,6 +90,7 @@ def stored(release, new_database, job, tmp_path_factory):
             keys=keys,
             completed=completed,
             paused=paused,
+            unstarted=unstarted,
             merge=merge,
             released_answers=answers,
             first_answers=everything_stored(today, keys["admin"]),
@@ -139,6 +140,19 @@ def test_a_paused_project_ends_with_the_adapter_of_the_unbroken_one(stored):
     before = stored.released_answers[f"/projects/{paused}/metrics"]["data"]
     after = get(service.http, f"/projects/{paused}/metrics").json()["data"]
     assert before[0]["seconds"] == after[0]["seconds"]
+
+
+def test_a_project_that_never_started_trains_with_the_releases_defaults(stored):
+    service = stored.service
+    service.http.patch(f"/projects/{stored.unstarted}", json={"name": "renamed"}).raise_for_status()
+    service.act(stored.unstarted, "start")
+    service.wait(stored.unstarted, "completed")
+
+    today, released = (
+        [line["learning_rate"] for line in get(service.http, f"/projects/{project}/metrics").json()["data"]]
+        for project in (stored.unstarted, stored.completed)
+    )
+    assert today == released
 
 
 def test_the_first_migration_is_never_edited(release):

@@ -38,6 +38,8 @@ def jobs(job, tmp_path_factory):
     variants["flagged"] = {
         "dataset_path": tiny.write_jsonl(tmp_path_factory.mktemp("flags") / "a.jsonl", flagged)
     }
+    # The release took this for 2e-4 and 3 epochs, with no warm-up. Its checkpoints do not say so.
+    variants["auto"] = {"learning_rate": "auto", "max_steps": None, "batch_size": 20}
     return {name: job | {"save_steps": 2} | changes for name, changes in variants.items()}
 
 
@@ -48,7 +50,7 @@ def runs(release, jobs, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [*VARIANTS, "thinking", "thinking_once", "flagged"])
+@pytest.mark.parametrize("name", [*VARIANTS, "thinking", "thinking_once", "flagged", "auto"])
 def test_a_released_checkpoint_resumes_to_the_same_adapter(runs, jobs, tmp_path, name):
     halfway = min((runs / name / "checkpoints").iterdir())
     shutil.copytree(halfway, tmp_path / "checkpoints" / halfway.name)
@@ -57,7 +59,8 @@ def test_a_released_checkpoint_resumes_to_the_same_adapter(runs, jobs, tmp_path,
 
     resumed, unbroken = (tiny.read_jsonl(run / "metrics.jsonl") for run in (tmp_path, runs / name))
     repeated = [one["seconds"] != other["seconds"] for one, other in zip(resumed, unbroken, strict=True)]
-    assert repeated == [False, False, True, True]
+    assert repeated == [step > int(halfway.name[-6:]) for step in range(1, len(unbroken) + 1)]
+    assert any(repeated)
     assert tiny.same_tensors(tiny.adapter(tmp_path), tiny.adapter(runs / name))
 
 

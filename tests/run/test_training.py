@@ -109,7 +109,9 @@ def test_lower_precision_follows_the_fp32_curve(settings, tmp_path, change):
 def test_norms_and_biases_do_not_decay(settings):
     matrix, bias = torch.nn.Parameter(torch.ones(2, 2)), torch.nn.Parameter(torch.ones(2))
     matrix.grad, bias.grad = torch.zeros(2, 2), torch.zeros(2)
-    build_optimizer(Spec.parse(settings | {"weight_decay": 10}), {"matrix": matrix, "bias": bias}).step()
+    build_optimizer(
+        Spec.parse(settings | {"weight_decay": 10, "learning_rate": 0.01}), {"matrix": matrix, "bias": bias}
+    ).step()
     assert (matrix[0, 0].item(), bias[0].item()) == (pytest.approx(0.9), 1)
 
 

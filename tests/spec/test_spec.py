@@ -34,7 +34,7 @@ BASE = {"base_model": "owner/model", "dataset_path": "data.jsonl"}
         ({"eval_fraction": 0, "load_best_model_at_end": True}, "load_best_model_at_end", "held-out"),
         ({"user_marker": "Q:"}, "user_marker", "Set both"),
         ({"warmup_ratio": 0.1, "warmup_steps": 5}, "warmup_ratio", "Keep one"),
-        ({"warmup_ratio": 10}, "warmup_ratio", "less than or equal to 1"),
+        ({"warmup_ratio": 10}, "warmup_ratio", "a number from 0 to 1"),
         ({"encoding": "klingon"}, "encoding", "cp1251"),
         ({"base_model": "a\0b"}, "base_model", "NUL"),
     ],

@@ -25,12 +25,18 @@ from loraworks.planning.estimate import Workload
 from loraworks.spec import ResolvedSpec, Spec
 from loraworks.system.out_of_memory import unless_out_of_memory
 from loraworks.tasks.builder import TaskBuilder
+from loraworks.tasks.defaults import with_defaults
 from loraworks.tasks.diffusion.batching import ImageBatching
 from loraworks.tasks.diffusion.cache import Cache
 from loraworks.tasks.diffusion.cost_model import CostModel
 from loraworks.tasks.diffusion.examples import Examples
 from loraworks.tasks.diffusion.inputs import DiffusionInputs
-from loraworks.tasks.diffusion.settings import image_data_report, read_images, with_image_defaults
+from loraworks.tasks.diffusion.settings import (
+    image_data_report,
+    image_schedule,
+    read_images,
+    with_image_defaults,
+)
 from loraworks.tasks.diffusion.task import diffusion_task
 
 log = logging.getLogger(__name__)
@@ -43,7 +49,7 @@ class DiffusionTaskBuilder(TaskBuilder):
         self._pipeline, self._data = pipeline, data = read_images(spec, uploads, to_train=to_train)
         side = data.resolution // pipeline.multiple * pipeline.multiple
         self._square = ImageCrop((side, side), (side, side))
-        spec = with_image_defaults(spec, data)
+        spec, self.auto_settings = with_defaults(with_image_defaults(spec, data), image_schedule(spec, data))
         self._examples = examples = Examples(spec, data, self._square)
         self.order = ExampleOrder(spec, [np.arange(len(examples.train))])
         every = math.ceil(self.order.total_steps / 5) if spec.sample_steps == "auto" else spec.sample_steps
@@ -97,6 +103,7 @@ class DiffusionTaskBuilder(TaskBuilder):
             cost=batching.cost,
             shortened=batching.shortened,
             traced=lambda micro_batch: self._cost_model.activations(dtype, batching.cost(micro_batch)),
+            auto_settings=self.auto_settings,
             notes=[*self.notes, *[decoding] * bool(self.spec.sample_steps)],
         )
 

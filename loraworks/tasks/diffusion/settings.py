@@ -1,6 +1,7 @@
 """Reading an image job's data, and resolving its `auto` settings. Nothing here imports torch."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -8,6 +9,7 @@ from loraworks.data.images.prepare import PreparedImages, prepare_images
 from loraworks.data.images.report import image_report
 from loraworks.data.readers.sources import Uploads
 from loraworks.errors import ModelError, SpecError
+from loraworks.formats.plan import AutoSetting
 from loraworks.hub.modality import refuse_text_settings
 from loraworks.models.diffusion.layout import PipelineConfig, find_pipeline_config
 from loraworks.models.diffusion.tokenizers import load_tokenizers
@@ -42,16 +44,25 @@ def image_data_report(pipeline: PipelineConfig, data: PreparedImages) -> dict[st
     )
 
 
-def with_image_defaults(spec: Spec, data: PreparedImages) -> Spec:
+def image_schedule(spec: Spec, data: PreparedImages) -> Iterator[AutoSetting]:
     images, examples = len(data.train), sum(each.repeats for each in data.train)
     batch_size = spec.batch_size if spec.batch_size != "auto" else 2 if images < 64 else 4
     per_step = min(examples, batch_size * spec.gradient_accumulation_steps)
     steps = min(_MOST_STEPS, max(_FEWEST_STEPS, _TIMES_SEEN * images // per_step))
+    yield AutoSetting("batch_size", batch_size, f"It suits a dataset of {images:,} image(s).")
+    yield AutoSetting(
+        "num_epochs",
+        steps / math.ceil(examples / per_step),
+        f"It makes {steps:,} steps. Each image is shown {_TIMES_SEEN} times, in at least {_FEWEST_STEPS} "
+        f"steps and at most {_MOST_STEPS:,}.",
+    )
+    for setting, value in (("learning_rate", _LEARNING_RATE), ("warmup_ratio", 0)):
+        yield AutoSetting(setting, value, "It is the customary value for Stable Diffusion.")
+
+
+def with_image_defaults(spec: Spec, data: PreparedImages) -> Spec:
     usual = {
         "resolution": data.resolution,
-        "batch_size": batch_size,
-        "num_epochs": steps / math.ceil(examples / per_step),
-        "learning_rate": _LEARNING_RATE,
         # Class images that were found in the dataset turn prior preservation on.
         "class_prompt": data.class_images[0].caption if data.class_images else None,
     }

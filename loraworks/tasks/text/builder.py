@@ -16,6 +16,7 @@ from loraworks.engine.task import Task
 from loraworks.evaluation.comparison import Comparison
 from loraworks.fast.layers import join_weights
 from loraworks.fast.path import joins_projections
+from loraworks.formats.checkpoint import RunIdentity
 from loraworks.formats.provenance import BaseModelVersion, Origin
 from loraworks.hub.fingerprint import what_changed
 from loraworks.hub.vocabulary import load_vocabulary
@@ -32,19 +33,24 @@ from loraworks.models.sharding import load_sharded
 from loraworks.models.targets import fused_experts
 from loraworks.spec import ResolvedSpec, Spec
 from loraworks.tasks.builder import TaskBuilder
+from loraworks.tasks.defaults import TextJob, text_defaults, with_defaults
 from loraworks.tasks.text.settings import check_model, with_loss_weights
 from loraworks.tasks.text.task import text_task
 from loraworks.tasks.text.tracing import expected_parts, trace
 
 
 class TextTaskBuilder(TaskBuilder):
-    def __init__(self, spec: Spec, uploads: Uploads, origin: Origin, resumed_data: str | None = None) -> None:
+    def __init__(
+        self, spec: Spec, uploads: Uploads, origin: Origin, resumed: RunIdentity | None = None
+    ) -> None:
         self.origin = origin
         spec = with_initial_adapter(spec, uploads)
         vocabulary = load_vocabulary(spec.base_reference)
         spec, self.parameter_counts, model_notes = check_model(spec, vocabulary.config)
-        self.data = data = prepare(spec, vocabulary, uploads, resumed=resumed_data)
+        self.data = data = prepare(spec, vocabulary, uploads, resumed=resumed.data if resumed else None)
         spec = with_loss_weights(data.applied_to(spec), vocabulary.config)
+        same_run = resumed if resumed and resumed.data == data.fingerprint else None  # or it may start over
+        spec, self.auto_settings = with_defaults(spec, text_defaults(TextJob.of(spec, data)), same_run)
         self._comparison = Comparison(
             spec, data.vocabulary, data.heads, bool(data.template), uploads, data.tool_context
         )
@@ -53,10 +59,6 @@ class TextTaskBuilder(TaskBuilder):
         self.data_report = report | {"held_out_rows": held_out_rows(data)}
         self.spec = spec.model_copy(update={name: report[name] for name in ("max_seq_length", "block_size")})
         self.notes = [*model_notes, *report["notes"], *self._comparison.notes]
-        if spec.method == "full" and not spec.differs("learning_rate"):
-            self.notes.append(
-                "learning_rate's default suits an adapter. With method=full, 1e-5 to 5e-5 is usual."
-            )
         self.fingerprint, self.order = data.fingerprint, data.order(spec)
         self.training_examples, self.held_out = len(data.train), data.held_out.tolist()
         self.mean_length = float(data.lengths[data.train].mean())

@@ -10,10 +10,12 @@ from loraworks.data.readers.sources import Uploads
 from loraworks.data.tokens.examples import Example
 from loraworks.errors import ModelError
 from loraworks.fast.path import token_count
+from loraworks.formats.plan import AutoSetting
 from loraworks.hub.vocabulary import load_config, load_vocabulary
 from loraworks.models.initial_adapter import with_initial_adapter
 from loraworks.planning.estimate import Workload
 from loraworks.spec import Spec
+from loraworks.tasks.defaults import TextJob, text_defaults, with_defaults
 from loraworks.tasks.text.settings import check_model
 from loraworks.tasks.text.tracing import expected_parts, trace
 
@@ -23,7 +25,9 @@ _ASSUMED_LENGTH, _ASSUMED_PER_STEP = 2048, 8
 def text_workload(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Workload:
     config = load_config(spec.base_reference)
     spec, parameter_counts, notes = check_model(with_initial_adapter(spec, uploads), config)
-    spec, worst, per_step, steps, mean_length = _examples_and_steps(spec, config, uploads, notes)
+    spec, auto_settings, worst, per_step, steps, mean_length = _examples_and_steps(
+        spec, config, uploads, notes
+    )
     parts = expected_parts(spec, config)
 
     return Workload(
@@ -43,16 +47,17 @@ def text_workload(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Workload:
         shortened=Example.shortened,
         traced=lambda micro_batch: trace(spec, config, dtype, micro_batch, parts),
         notes=notes,
+        auto_settings=auto_settings,
         traced_in_tiles=lambda micro_batch: trace(spec, config, dtype, micro_batch, parts, tiled=True),
     )
 
 
 def _examples_and_steps(
     spec: Spec, config: Any, uploads: Uploads, notes: list[str]
-) -> tuple[Spec, list[Example], int, int | None, float]:
+) -> tuple[Spec, list[AutoSetting], list[Example], int, int | None, float]:
     """Return one device's longest examples, the examples per step, the steps, and the mean length.
 
-    The spec comes first, with the settings that were inferred from the data.
+    Before them come the spec, with the settings that the data decides, and what each `auto` became.
     """
     try:
         vocabulary = load_vocabulary(spec.base_reference)
@@ -68,13 +73,22 @@ def _examples_and_steps(
         ) * spec.gradient_accumulation_steps
         count = min(-(-per_step // spec.num_devices), 1 + 2**15 // length)
         rows = [np.full(length, number) for number in range(count)]
-        return spec, [Example(n, ids, ids) for n, ids in enumerate(rows)], per_step, spec.max_steps, length
+        return (
+            spec,
+            [],
+            [Example(n, ids, ids) for n, ids in enumerate(rows)],
+            per_step,
+            spec.max_steps,
+            length,
+        )
     data = prepare(spec, vocabulary, uploads)
+    spec = data.applied_to(spec)
+    spec, auto_settings = with_defaults(spec, text_defaults(TextJob.of(spec, data)))
     order = data.order(spec)
     worst = data.longest(min(256, -(-order.per_step // spec.num_devices)))
     notes += data.notes
     mean_length = float(data.lengths[data.train].mean())
-    return data.applied_to(spec), worst, order.per_step, order.total_steps, mean_length
+    return spec, auto_settings, worst, order.per_step, order.total_steps, mean_length
 
 
 def _flops(config: Any, in_layers: int, length: float) -> float:

@@ -42,7 +42,7 @@ def test_a_paused_run_cannot_be_made_to_end_before_its_step(service, settings):
     def patch(**changes):
         return service.http.patch(f"/projects/{project}", json=changes)
 
-    for name, value in (("max_steps", 6), ("num_epochs", 1.2), ("num_epochs", 1e-9)):
+    for name, value in (("max_steps", 6), ("num_epochs", 1.2), ("num_epochs", 1e-9), ("num_epochs", "auto")):
         error = refusal(patch(**{name: value}), 409)
         assert error["param"] == name
         assert "paused at step 7" in error["message"]

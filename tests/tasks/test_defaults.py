@@ -1,0 +1,109 @@
+"""What `auto` becomes, and what overrides it."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import loraworks
+from loraworks import Spec
+from loraworks.ipc.progress import Stopped
+from loraworks.spec.objectives import OBJECTIVES
+from loraworks.tasks import defaults
+from loraworks.tasks.defaults import TextJob, text_defaults, with_defaults
+from tests.support import tiny
+from tests.support.training import train_with
+
+BASE = {"base_model": "a/b", "dataset_path": "rows.jsonl", "objective": "sft"}
+
+
+def resolved(width=576, examples=800, per_step=8, **settings):
+    spec = Spec.parse(BASE | settings)
+    job = TextJob(spec, width, examples, 20 * examples, per_step, per_step, examples // per_step)
+    return with_defaults(spec, text_defaults(job))
+
+
+def test_every_objective_has_a_rule():
+    assert defaults.RULES.keys() == OBJECTIVES.keys()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "is_lower"),
+    [
+        ({"method": "full"}, "full fine-tuning", True),
+        ({"width": 4096}, "hidden size of 4,096", True),
+        ({"max_steps": 50_000}, "50,000 steps", True),
+        ({"per_step": 64}, "64 examples in a step", False),
+        ({"objective": "dpo"}, "objective=dpo", True),
+    ],
+)
+def test_the_learning_rate_follows_the_job_and_its_reason_names_the_cause(change, cause, is_lower):
+    (usual, _), (spec, used) = resolved(max_steps=100), resolved(**{"max_steps": 100} | change)
+    assert spec.learning_rate != usual.learning_rate
+    assert (spec.learning_rate < usual.learning_rate) == is_lower
+    assert cause in next(each.reason for each in used if each.setting == "learning_rate")
+
+
+def test_a_large_dataset_gets_one_epoch():
+    assert resolved(examples=10**6)[0].num_epochs == 1 < resolved(examples=40)[0].num_epochs
+
+
+@pytest.mark.parametrize(
+    ("given", "warmup_steps", "listed"),
+    [
+        ({}, 10, "batch_size learning_rate warmup_ratio"),
+        ({"warmup_steps": 0}, 0, "batch_size learning_rate"),
+        ({"warmup_steps": 3}, 3, "batch_size learning_rate"),
+        ({"warmup_ratio": 0, "batch_size": 8}, 0, "learning_rate"),
+        ({"learning_rate": 2e-4}, 0, "batch_size warmup_ratio"),
+        ({"learning_rate": 2e-4, "warmup_ratio": 0.5}, 50, "batch_size"),
+    ],
+)
+def test_an_explicit_setting_wins_also_once_it_is_stored(given, warmup_steps, listed):
+    spec, used = resolved(**Spec.parse(BASE | given | {"max_steps": 100}).to_stored())
+    assert {name: getattr(spec, name) for name in given} == given
+    assert (spec.warmup_length(100), [each.setting for each in used]) == (warmup_steps, listed.split())
+
+
+def test_a_change_to_a_stored_spec_turns_the_warmup_off_and_on_again():
+    off = Spec.parse(Spec.overlay(Spec.parse(BASE).to_stored(), {"warmup_steps": 0}))
+    on = Spec.parse(Spec.overlay(off.to_stored(), {"warmup_ratio": None}))
+    assert (off.warmup_ratio, on.warmup_ratio) == (0, "auto")
+
+
+def test_version_1_has_the_first_releases_values():
+    spec, _ = resolved(defaults_version=1, method="full", width=4096)
+    assert (spec.learning_rate, spec.num_epochs, spec.warmup_ratio) == (2e-4, 3, 0)
+
+
+@pytest.fixture(scope="module")
+def job(settings):
+    return {name: value for name, value in settings.items() if name not in ("learning_rate", "max_steps")}
+
+
+def test_a_run_reports_its_values_and_keeps_them_when_it_resumes_under_other_rules(
+    job, tmp_path, monkeypatch
+):
+    report = loraworks.train(job, tmp_path / "unbroken")
+    listed = {each["setting"]: each["value"] for each in report["auto_settings"]}
+    assert listed == {name: report["spec"][name] for name in ("num_epochs", "learning_rate", "warmup_ratio")}
+    rates = [line["learning_rate"] for line in tiny.read_jsonl(tmp_path / "unbroken/metrics.jsonl")]
+    assert (rates[0], max(rates), len(rates)) == (0, listed["learning_rate"], 5 * listed["num_epochs"])
+    measured = json.loads((tmp_path / "unbroken/plan.json").read_text())
+    estimated = loraworks.plan(job, device_memory="8GiB")
+    assert measured["auto_settings"] == estimated["auto_settings"] == report["auto_settings"]
+
+    with pytest.raises(Stopped):
+        train_with(job, tmp_path / "paused", lambda progress: "pause" if progress.current_step == 3 else None)
+    other = replace(defaults.RULES["sft"], learning_rate=0.1, epochs=1, warmup_ratio=0.5)
+    monkeypatch.setitem(defaults.RULES, "sft", other)
+    resumed = loraworks.train(job, tmp_path / "paused", resume=True)
+    assert resumed["auto_settings"] == report["auto_settings"]
+    assert tiny.same_tensors(tiny.adapter(tmp_path / "paused"), tiny.adapter(tmp_path / "unbroken"))
+
+
+def test_the_command_says_what_auto_became(job, command, tmp_path):
+    (config := tmp_path / "job.yaml").write_text(json.dumps(job | {"method": "full", "rank": 16}))
+    shown = " ".join(command("plan", config, "--device-memory", "8GiB").out.split())
+    assert "learning_rate auto is" in shown
+    assert "times 0.1 for full fine-tuning" in shown
