@@ -97,14 +97,14 @@ class Allocator:
         self.keep_freed_memory(False)  # so that a miss is unmapped again
         libc.free(sample := libc.malloc(4 * KIB))
         moved = sample > libc.sbrk(0)
+        mapped = mapped_data() or 0
         while size >= _SMALLEST_HOLE:
-            mapped = mapped_data() or 0
             address = _without_growing(libc, size, mapped) if moved else libc.malloc(size)
             if address and mapped_data() == mapped:
                 self._plugs.append(address)
             else:
                 libc.free(address)
-                size //= 2
+                size, mapped = size // 2, mapped_data() or 0
         self.keep_freed_memory(keeping)
 
     def unplug(self) -> None:

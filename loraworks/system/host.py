@@ -15,6 +15,7 @@ from loraworks.system.sizes import parse_size
 _CGROUP_V2 = "memory.max", "memory.current", "inactive_file"
 _CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_STATUS = Path("/proc/self/status")
 
 
 def _numbers(path: Path) -> dict[str, int]:
@@ -23,13 +24,14 @@ def _numbers(path: Path) -> dict[str, int]:
 
 
 def _status(field: str) -> int | None:
-    with suppress(OSError, KeyError):
-        return _numbers(Path("/proc/self/status"))[field] * 1024
+    """Return one size from the process's status. A run reads this often, so the rest is not parsed."""
+    with suppress(OSError, IndexError):
+        return int(_STATUS.read_bytes().partition(f"\n{field}:".encode())[2].split(maxsplit=1)[0]) * 1024
     return None
 
 
 def resident() -> int:
-    return psutil.Process().memory_info().rss
+    return _status("VmRSS") or psutil.Process().memory_info().rss
 
 
 def peak_resident() -> int:
