@@ -1,6 +1,5 @@
 """The command that predicts with a finished run, here or through a service."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -13,12 +12,13 @@ import loraworks
 from app.cli import display
 from app.cli.options import AsJson, Overrides, Run, is_project
 from app.cli.remote import Key, Url
-from loraworks.errors import ConflictError, InputError, writing_to
+from loraworks.errors import ConflictError, InputError
 from loraworks.formats import outputs
 from loraworks.run.preload import preload_libraries
 from loraworks.spec import Dataset
 from loraworks.spec.config_file import with_overrides
 from loraworks.spec.prediction import PredictionOptions
+from loraworks.system.locks import locked_or_refused
 from loraworks.system.terminal import plain, progress_bar, say
 
 cli = typer.Typer()
@@ -91,17 +91,9 @@ def _predict_file(
 def _work_folder(output: Path) -> Iterator[Path]:
     """Lock a hidden folder beside the output, which stays only if it has checkpoints to go on from."""
     work = output.with_name(f".{output.name}.progress")
-    with writing_to(output.parent):
-        work.mkdir(parents=True, exist_ok=True)
-        lock = (work / "lock").open("w")
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConflictError(f"Another process is writing {output}. Wait for it to end.") from None
+    with locked_or_refused(work, f"Another process is writing {output}. Wait for it to end."):
         try:
             yield work
         finally:
             with suppress(OSError):
-                (work / "lock").unlink()
                 work.rmdir()

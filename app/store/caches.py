@@ -18,11 +18,12 @@ from pathlib import Path
 from sqlalchemy import select
 
 from app.store.background import run_periodically
-from app.store.scratch import locked, remove_abandoned_folders
+from app.store.scratch import remove_abandoned_folders
 from app.store.store import Store
 from app.store.tables import DatasetRow
 from loraworks.errors import writing_to
 from loraworks.formats import outputs, token_cache
+from loraworks.system.locks import locked
 
 _UPLOADS, _FORMAT_VERSION = "uploads.json", 1
 _TRIM_SECONDS = 60

@@ -1,7 +1,6 @@
 """A folder on this machine's own disk, for an attempt or a request to work in."""
 
 import fcntl
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,17 +8,7 @@ from pathlib import Path
 
 from loraworks.errors import writing_to
 from loraworks.formats import outputs
-
-
-@contextmanager
-def locked(folder: Path, flags: int = fcntl.LOCK_EX) -> Iterator[None]:
-    """Hold a lock on a folder. The kernel releases it if this process dies."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, flags)
-        yield
-    finally:
-        os.close(descriptor)
+from loraworks.system.locks import locked
 
 
 @contextmanager

@@ -1,13 +1,9 @@
 """Running a whole sweep in this process, as one training job after another, with no service."""
 
-import fcntl
 import gc
 import logging
 import math
-import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -29,6 +25,7 @@ from loraworks.ipc.progress import Progress, ProgressCallback, Stopped, StopRequ
 from loraworks.jobs.dispatch import run_job
 from loraworks.spec.sweep import SweepSpec
 from loraworks.sweeps.search import next_settings, should_prune
+from loraworks.system.locks import locked_or_refused
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +35,8 @@ def run_sweep(
 ) -> SweepReport:
     """Run the trials in folders of `output`, beside `sweep.json`. Raises `Stopped` as a single run does."""
     sweep, sweep_id = sweep.resolved(), secrets.token_hex(12)
-    with writing_to(output), _locked(output):
+    refusal = f"Another sweep is writing to {output}. Choose another folder."
+    with locked_or_refused(output, refusal), writing_to(output):
         trials = _earlier_trials(sweep, output, resume)
         while trial := _next_trial(sweep, trials):
             trials[trial.number - 1 :] = [trial]
@@ -47,20 +45,6 @@ def run_sweep(
             _TrialRunner(sweep, output, trials, on_progress).run(sweep_id)
             gc.collect()  # frees the trial's model, before the next one measures its memory
         return _write(sweep, output, trials)
-
-
-@contextmanager
-def _locked(output: Path) -> Iterator[None]:
-    output.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(output, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConflictError(f"Another sweep is writing to {output}. Choose another folder.") from None
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _earlier_trials(sweep: SweepSpec, output: Path, resume: bool) -> list[Trial]:
