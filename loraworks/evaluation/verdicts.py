@@ -228,11 +228,12 @@ def _against_commonest_label(report: RunReport) -> Iterator[Verdict]:
 
 
 def _still_improving(report: RunReport, curves: Curves) -> Verdict | None:
-    if report.stopped_early or report.best_step != report.steps:
-        return None
     summed = list(accumulate(curves.learning_rates))
+    if report.stopped_early or _rise_since_best(report, curves) or not summed[-1]:
+        return None
     earlier = [step for step in curves.held_out if summed[step - 1] <= (1 - _LAST_STRETCH) * summed[-1]]
-    if not earlier:
+    # The last evaluations of a decaying schedule are nearly equal, so any of them may be the best.
+    if not earlier or (report.best_step or 0) <= max(earlier):
         return None
     (before, after), step = _before_and_after(report), max(earlier)
     then = curves.held_out[step]["loss"]
@@ -245,7 +246,7 @@ def _still_improving(report: RunReport, curves: Curves) -> Verdict | None:
     return Verdict(
         code="still_improving",
         message=f"The run was still improving when it ended: its held-out loss fell from {then:.3g} at step "
-        f"{step} to {after:.3g} at step {report.steps}. Train for longer.",
+        f"{step} to {after:.3g} at step {report.exported_step}. Train for longer.",
         settings={name: 2 * report.spec[name]},
     )
 

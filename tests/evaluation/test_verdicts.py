@@ -77,6 +77,10 @@ def test_a_loss_that_falls_for_as_long_as_the_learning_rate_allows_is_still_impr
     assert settings_of(judged([4.3, 4.0, 3.72, 3.55, 3.5, 3.49], spec=spec)) == {"still_improving": longer}
 
 
+def test_a_run_is_still_improving_even_if_its_flat_end_is_a_hair_above_its_best():
+    assert list(judged([4.3, 4.0, 3.72, 3.55, 3.49, 3.491])) == ["still_improving"]
+
+
 def test_overfitting_names_its_step_unless_that_step_was_exported():
     curves = [2.0, 1.2, 1.0, 1.1, 1.3, 1.35], [2.0, 1.1, 0.7, 0.4, 0.2, 0.1]
     found = judged(*curves)
@@ -197,6 +201,18 @@ def test_a_real_classifier_gets_no_verdict_unless_its_labels_are_random(classifi
     rows = tiny.read_jsonl(Path(classifier["dataset_path"]))
     (held_out,) = json.loads((tmp_path / "luck/data_report.json").read_text())["held_out_rows"].values()
     assert report["commonest_label_accuracy"] == {"luck": np.mean([rows[n]["luck"] == "a" for n in held_out])}
+
+
+@pytest.mark.parametrize(
+    ("changes", "code"),
+    [
+        ({"max_steps": 1, "warmup_steps": 1}, "no_better_than_base"),  # its one learning rate is 0
+        ({"learning_rate": 1e-9, "early_stopping": {"patience": 1, "min_delta": 0.1}}, "stopped_early"),
+    ],
+)
+def test_a_real_run_that_learns_nothing_says_so(settings, tmp_path, changes, code):
+    job = settings | {"eval_fraction": 0.6, "eval_steps": 1, "max_steps": 5, "micro_batch_tokens": 2048}
+    assert codes_of(loraworks.train(job | changes, tmp_path))[-1] == code
 
 
 def test_a_real_run_is_still_improving_and_later_overfits_until_its_verdict_is_followed(settings, tmp_path):
