@@ -21,6 +21,7 @@ _LABEL_NAMES = frozenset(
     "label labels label_text label_name gold_label category class intent sentiment emotion topic target tag "
     "is_duplicate".split()
 )
+_MAY_BE_TEXT = ("target", "topic", "tag")  # such a column has labels only if its values repeat
 # These repeat as labels do, but describe where a row came from.
 _NOT_LABELS = re.compile(r"(.*_)?(id|idx|index|split|subset|source|dataset|date|time|weight)")
 _LONGEST_LABEL = 100
@@ -47,18 +48,24 @@ def with_inferred_head(spec: AnySpec, dataset: Dataset, uploads: Uploads) -> Any
     taken = _columns_in_use(spec, given, list(cells))
     free = {name: values for name, values in cells.items() if values and name not in taken}
     named = [name for name in free if normalised(name) in _LABEL_NAMES]
-    labels = [name for name in named if _may_be_labels(free[name])]
+    labels = [name for name in named if _may_be_labels(free[name], normalised(name) in _MAY_BE_TEXT)]
     if not named:
         labels = [
             name for name in free if not _NOT_LABELS.fullmatch(normalised(name)) and _repeat(free[name])
         ]
+    joined = [name for name in labels if _joins_labels(free[name])]
+    labels = [name for name in labels if name not in joined]
+    others = [name for name in free if name not in labels]
+    if len(labels) == 2:
+        labels = _names_rather_than_numbers(labels, free)
     if len(labels) != 1:
-        raise SpecError(encodable(_why_no_head(source.name, list(cells), labels, named, free)), "heads")
+        raise SpecError(
+            encodable(_why_no_head(source.name, list(cells), labels, [*named, *joined], free)), "heads"
+        )
 
     (label,) = labels
     column = int(label) if converter.by_position else label
     changes: dict[str, Any] = {"heads": [Head(name=_head_name(label), kind="classification", column=column)]}
-    others = [name for name in free if name != label]
     if not given and not matches_by_shape(others, {}, has_heads=True):
         texts = [name for name in others if any(isinstance(v, str) and " " in v.strip() for v in free[name])]
         if len(texts := texts or others) != 1:
@@ -106,10 +113,27 @@ def _is_list(cell: Any) -> bool:
     return isinstance(parsed_if_possible(cell), list | dict)
 
 
-def _may_be_labels(cells: Sequence[Any]) -> bool:
+def _joins_labels(cells: Sequence[Any]) -> bool:
+    """Say whether cells such as `3,7` list labels that other rows have alone, unlike `Paris, France`."""
+    values = {str(cell).strip() for cell in cells}
+    parts = [part.strip() for value in values if "," in value for part in value.split(",")]
+    return 2 * sum(part in values for part in parts) > len(parts)
+
+
+def _may_be_labels(cells: Sequence[Any], must_repeat: bool = True) -> bool:
     if any(_is_list(cell) or _is_fraction(cell) or len(str(cell)) > _LONGEST_LABEL for cell in cells):
         return False
-    return len(cells) < _ROWS_TO_EXPECT_REPEATS or len(set(map(str, cells))) <= 0.9 * len(cells)
+    repeats = len(cells) < _ROWS_TO_EXPECT_REPEATS or len(set(map(str, cells))) <= 0.9 * len(cells)
+    return repeats or not must_repeat
+
+
+def _names_rather_than_numbers(two: list[str], cells: dict[str, list[Any]]) -> list[str]:
+    """Keep only the column of names, if the other has a number for each, as `label` has for `label_text`."""
+    first, second = (list(map(str, cells[name])) for name in two)
+    pairs = set(zip(first, second, strict=False))
+    if len(first) != len(second) or not 1 < len(pairs) == len(set(first)) == len(set(second)):
+        return two
+    return [name for name in two if not all(str(cell).isdecimal() for cell in cells[name])] or two
 
 
 def _repeat(cells: Sequence[Any]) -> bool:
@@ -142,7 +166,7 @@ def _why_no_head(
             return (
                 f'{start} In {file}, "{name}" has numbers. To learn them, set {_setting(name, "regression")}.'
             )
-        if any(map(_is_list, cells[name])):
+        if any(map(_is_list, cells[name])) or _joins_labels(cells[name]):
             return (
                 f'{start} In {file}, "{name}" has lists. If a row has several labels, set '
                 f"{_setting(name, 'multi_label')}. For a label on each word, use kind: classification and "
