@@ -12,6 +12,7 @@ const PAGES = [
   [/^\/projects\/([\w-]+)\/(clone|edit)$/, "new/page"],
   [/^\/projects\/([\w-]+)(?:\/(\w+))?$/, "project/page"],
   [/^\/compare$/, "compare"],
+  [/^\/sweeps(?:\/([\w-]+))?$/, "sweeps"],
   [/^\/workers$/, "workers"],
   [/^\/usage$/, "usage"],
 ];
@@ -55,7 +56,7 @@ function drawFrame(path, signingIn) {
   const nav = document.querySelector("nav");
   nav.hidden = signingIn;
   const links = [...nav.children];
-  const current = links.find((each) => each.hash === `#${path}`) ?? links[0];
+  const current = links.find((each) => each.hash === `#/${path.split("/")[1]}`) ?? links[0];
   for (const each of links) each.ariaCurrent = each === current ? "page" : null;
   fill(
     document.getElementById("tools"),

@@ -294,6 +294,23 @@ def test_no_page_is_wider_than_a_phone(page, service, visit, start):
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
 
 
+def test_a_sweeps_page_names_its_best_trial_and_cancels_the_others(page, service, visit, settings):
+    body = {"spec": settings | {"name": MARKUP}, "space": {"rank": [2, 4, 8]}, "max_parallel": 1}
+    service.http.post("/sweeps", json=body).raise_for_status()
+    visit("/sweeps")
+    page.get_by_role("link", name=MARKUP).click()
+    trials = page.get_by_role("region", name="Trials")
+    expect(trials).to_contain_text("Queued")
+    run = Run(service, service.store)
+    run.do(jobs.heartbeat, 3600, progress={"eval_loss": 1.25})
+    run.do(jobs.complete)
+    expect(trials).to_contain_text(re.compile(r"Trial 1\s*4\s*Best\s*1\.25.*Trial 2\s*8"))
+    expect(page.get_by_role("link", name="Open the best")).to_have_attribute("href", f"#/projects/{run.id}")
+    page.get_by_role("button", name="Cancel").click()
+    page.get_by_role("button", name="Cancel the sweep").click()
+    expect(trials).to_contain_text("Cancelled")
+
+
 def test_a_projects_page_shows_its_verdicts_as_text(page, visit, start):
     run = start()
     verdict = {"code": "diverged", "message": f"It diverged. {MARKUP}", "settings": {"learning_rate": 0.001}}
