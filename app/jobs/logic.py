@@ -15,6 +15,7 @@ from app.projects import progress
 from app.projects.checks import check
 from app.projects.copies import copied_bytes, copy_datasets, discard
 from app.store import cleanup, disk, inputs, jobs, results
+from app.store.idempotency import reused_key
 from app.store.tables import JobRow, ProjectRow
 from loraworks.errors import ConflictError, InputError, NotFoundError, QuotaError, StorageError
 from loraworks.formats import outputs
@@ -105,9 +106,7 @@ def _repeated(
         inputs.files_of(earlier, kind) == inputs.files_of(spec, kind)
     )
     if not (job.kind == kind.name and job.options == options and same_inputs):
-        raise ConflictError(
-            f"This Idempotency-Key made {job.name}, from another request. Use a new one.", "Idempotency-Key"
-        )
+        raise reused_key(job.name)
     return _describe(session, [job])[0]
 
 

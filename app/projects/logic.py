@@ -1,7 +1,5 @@
 """Creating, changing, deleting and showing projects."""
 
-import hashlib
-import json
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,7 +18,7 @@ from app.projects.copies import copied_bytes, copy_datasets, discard
 from app.projects.run_length import check_new_length
 from app.store import attempts, cleanup, disk, inputs, jobs, layout
 from app.store.database import now
-from app.store.idempotency import find_by_idempotency_key
+from app.store.idempotency import created_once
 from app.store.tables import JobRow, ProjectDatasetRow, ProjectRow
 from loraworks.errors import ConflictError, InputError, NotFoundError, SpecError, StorageError
 from loraworks.formats import outputs
@@ -56,29 +54,22 @@ def find(context: Context, session: Session, project_id: str, *, locked: bool = 
 def create(
     context: Context, spec: Spec, idempotency_key: str | None, labels: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    owner = context.caller.id
-    asked = json.dumps(spec.model_dump(mode="json", exclude_unset=True), sort_keys=True)
-    digest = hashlib.sha256(asked.encode()).hexdigest() if idempotency_key else None
-    with context.database.read() as session:
-        repeated = find_by_idempotency_key(session, ProjectRow, owner, idempotency_key)
-    if not repeated:
+    def check_request() -> None:
         limits.check_priority(context.caller, spec.priority)
         check(context, spec)
-    with context.database.write() as session:
-        if not (project := find_by_idempotency_key(session, ProjectRow, owner, idempotency_key)):
-            project = add(
-                context,
-                session,
-                spec,
-                idempotency_key=idempotency_key,
-                request_sha256=digest,
-                labels=labels or {},
-            )
-        if project.request_sha256 != digest:
-            raise ConflictError(
-                f"This Idempotency-Key made {project.id}, from another spec. Use a new one.",
-                "Idempotency-Key",
-            )
+
+    def add_row(session: Session) -> ProjectRow:
+        return add(context, session, spec, labels=labels or {})
+
+    with created_once(
+        context.database,
+        ProjectRow,
+        context.caller.id,
+        idempotency_key,
+        spec,
+        check=check_request,
+        add=add_row,
+    ) as (session, project):
         return describe(context, session, [project])[0]
 
 

@@ -1,7 +1,5 @@
 """Creating, showing, cancelling and deleting sweeps. `advance.py` runs them."""
 
-import hashlib
-import json
 import secrets
 from contextlib import suppress
 from typing import Any
@@ -15,7 +13,7 @@ from app.projects import logic as projects
 from app.projects.checks import check
 from app.store import disk
 from app.store.database import lock, now
-from app.store.idempotency import find_by_idempotency_key
+from app.store.idempotency import created_once
 from app.store.tables import SweepRow
 from app.sweeps import trials
 from loraworks.errors import ConflictError, NotFoundError, QuotaError
@@ -36,27 +34,24 @@ def find(context: Context, session: Session, sweep_id: str, *, locked: bool = Fa
 
 def create(context: Context, asked: SweepSpec, idempotency_key: str | None) -> dict[str, Any]:
     owner, sweep = context.caller.id, asked.resolved()
-    text = json.dumps(asked.model_dump(mode="json", exclude_unset=True), sort_keys=True)
-    digest = hashlib.sha256(text.encode()).hexdigest() if idempotency_key else None
-    with context.database.read() as session:
-        repeated = find_by_idempotency_key(session, SweepRow, owner, idempotency_key)
-    if not repeated:
+
+    def check_request() -> None:
         limits.check_priority(context.caller, sweep.spec.priority)
         check(context, sweep.spec)
         _check_modality(context, sweep)
-    with context.database.write() as session:
-        if not (row := find_by_idempotency_key(session, SweepRow, owner, idempotency_key)):
-            _check_running(session, owner)
-            limits.check_bytes(session, context.caller)
-            row = SweepRow(id=f"sweep-{secrets.token_hex(12)}", owner=owner, created_at=now())
-            row.idempotency_key, row.request_sha256, row.request = idempotency_key, digest, sweep.to_stored()
-            row.name, row.base_model, row.max_trials = sweep.spec.name, sweep.spec.base_model, sweep.trials
-            session.add(row)
-            session.flush()
-        if row.request_sha256 != digest:
-            raise ConflictError(
-                f"This Idempotency-Key made {row.id}, from another request. Use a new one.", "Idempotency-Key"
-            )
+
+    def add_row(session: Session) -> SweepRow:
+        _check_running(session, owner)
+        limits.check_bytes(session, context.caller)
+        row = SweepRow(id=f"sweep-{secrets.token_hex(12)}", owner=owner, created_at=now())
+        row.request, row.max_trials = sweep.to_stored(), sweep.trials
+        row.name, row.base_model = sweep.spec.name, sweep.spec.base_model
+        session.add(row)
+        return row
+
+    with created_once(
+        context.database, SweepRow, owner, idempotency_key, asked, check=check_request, add=add_row
+    ) as (session, row):
         session.refresh(row)
         return describe(session, row)
 
