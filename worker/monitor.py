@@ -23,6 +23,7 @@ from loraworks.ipc.messages import (
     Stop,
     StoppedEvent,
 )
+from loraworks.ipc.progress import Progress
 from loraworks.system.host import kernel_kills
 from loraworks.system.process_tree import how_it_ended
 from worker import drain
@@ -31,6 +32,7 @@ _POLL_SECONDS = 0.1
 _GRACE_SECONDS = {"lost": 0, "cancel": 2.5}  # with the poll and the last upload, a cancel takes up to 5 s
 # In these phases no step has been taken since the last checkpoint, so a kill loses nothing.
 _NOTHING_TO_SAVE = ("starting", "preparing", "loading", "checking", "planning")
+_KNOWN_ONCE_PREPARED = ("total_steps", "data_fingerprint", "schedule")
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class TrainerMonitor:
         while not isinstance(event := trainer.next_event(_POLL_SECONDS), ExitEvent):
             now = time.monotonic()
             if isinstance(event, ProgressEvent):
-                last_event_at, self.progress = now, self._merged(asdict(event.progress))
+                last_event_at, self.progress = now, self._merged(event.progress)
             elif event:
                 last = event
                 if self._sweep and isinstance(last, ResultEvent | StoppedEvent):
@@ -86,19 +88,18 @@ class TrainerMonitor:
         assert isinstance(event, ExitEvent)
         return self._crash(event.status, hung, kills_before, log)
 
-    def _merged(self, progress: dict[str, Any]) -> dict[str, Any]:
+    def _merged(self, now: Progress) -> dict[str, Any]:
         """Return the progress to store.
 
         Until a trainer has read its checkpoint, the earlier figures stand.
         """
-        if progress["phase"] in _NOTHING_TO_SAVE:
-            return self.progress | {
-                "phase": progress["phase"],
-                "total_steps": progress["total_steps"] or self.progress.get("total_steps"),
-            }
+        progress = asdict(now)
+        if now.phase in _NOTHING_TO_SAVE:
+            known = {name: progress[name] or self.progress.get(name) for name in _KNOWN_ONCE_PREPARED}
+            return self.progress | known | {"phase": now.phase}
         if self._sweep:  # which prunes by this curve
-            curve, before = self.progress.get("held_out_curve", []), self.progress.get("eval_loss")
-            progress["held_out_curve"] = extended(curve, progress["progress"], progress["eval_loss"], before)
+            curve = self.progress.get("held_out_curve", [])
+            progress["held_out_curve"] = extended(curve, now.eval_step, now.total_steps, now.eval_loss)
         return progress | {"begun_by": self._job.id}
 
     def _crash(self, status: int, hung: bool, kills_before: int | None, log: IO[bytes]) -> Outcome:

@@ -60,13 +60,13 @@ def _space(vary: Sequence[str]) -> dict[str, Any]:
 
 
 def _show_trials(trials: Sequence[Trial], best: Trial | None) -> None:
-    names = list(trials[0].settings) if trials else []
+    names = list(dict.fromkeys(name for trial in trials for name in trial.settings))
     table = Table("Trial", *names, "Status", "Held-out loss", box=None, pad_edge=False)
     for trial in trials:
         done = f" at {trial.curve[-1][0]:.0%}" if trial.status == "pruned" and trial.curve else ""
         table.add_row(
             str(trial.number),
-            *(plain(trial.settings[name]) for name in names),
+            *(plain(trial.settings.get(name, "auto")) for name in names),
             "best" if trial == best else trial.status + done,
             "" if trial.eval_loss is None else f"{trial.eval_loss:.5g}",
             style="bold" if trial == best else "",

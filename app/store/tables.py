@@ -160,6 +160,8 @@ class TrialRow(Base):
     number: Mapped[int] = mapped_column(primary_key=True)
     project_id: Mapped[str | None] = mapped_column(ForeignKey("projects.id", ondelete="SET NULL"), index=True)
     settings: Mapped[dict[str, Any]]  # those that are varied
+    next_rung: Mapped[int]
+    is_held: Mapped[bool] = mapped_column(default=False)  # its project was paused by the sweep, not by a user
     # Its status and losses, once it has ended. Until then, they are its project's.
     outcome: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
 

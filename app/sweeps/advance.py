@@ -1,4 +1,4 @@
-"""Moving sweeps on: recording the trials that have ended, pruning weak ones, and adding the next.
+"""Moving sweeps on: recording the trials that have ended, pausing and pruning others, and adding the next.
 
 Every API process does this, again and again. Each round decides from the rows alone, with the sweep's row
 locked, and commits a trial together with its project. So a round may be repeated or cut short at any point,
@@ -14,6 +14,7 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from app.context import Context
+from app.keys import limits
 from app.keys import logic as keys
 from app.projects import logic as projects
 from app.store.background import run_periodically
@@ -28,6 +29,7 @@ from loraworks.spec.sweep import SweepSpec
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 5  # for a sweep that waits for its key's quota, or whose last round failed
+_WAITING = "The next trial is waiting. "
 
 
 class SweepAdvancer:
@@ -64,12 +66,12 @@ class SweepAdvancer:
 
 def _state(session: Session, sweep_id: str) -> object:
     under_way = trials.of_sweep(session, sweep_id, unrecorded_only=True)
-    return [(each.trial.number, each.job and each.job.state, len(each.trial.curve)) for each in under_way]
+    return [(each.trial, each.row.is_held, each.job and each.job.state) for each in under_way]
 
 
 def advance(store: Store, sweep_id: str, owner: str) -> bool:
     """Run one round of a sweep, and return whether it started a trial."""
-    import_module("loraworks.sweeps.search")  # Optuna is slow to import, which must not happen under a lock
+    import_module("optuna")  # it is slow to import, which must not happen under a lock
     caller = keys.caller_of(store.database, owner)
     with store.database.write() as session:
         running = select(SweepRow).where(SweepRow.id == sweep_id, SweepRow.status == "running")
@@ -79,36 +81,81 @@ def advance(store: Store, sweep_id: str, owner: str) -> bool:
             trials.cancel_sweep(session, sweep, "Its API key was revoked.")
             return False
         context = Context(**vars(store), caller=caller)
-        not_started = _decide(context, session, sweep)
-    return bool(not_started) and all(_start(context, sweep_id, project_id) for project_id in not_started)
+        asked = SweepSpec.parse(sweep.request)
+        found = _bring_up_to_date(session, asked, trials.of_sweep(session, sweep.id))
+        trials.note_best(sweep, found)
+        not_started, has_resumed = _move_on(context, session, sweep, asked, found)
+    if has_resumed:
+        context.broker.wake_workers()
+    return has_resumed or (bool(not_started) and all(_start(context, sweep_id, id) for id in not_started))
 
 
-def _decide(context: Context, session: Session, sweep: SweepRow) -> list[str]:
-    """Bring the sweep up to date, and return the projects of its trials that have yet to be started."""
-    from loraworks.sweeps.search import next_settings, should_prune
+def _bring_up_to_date(session: Session, asked: SweepSpec, found: list[StoredTrial]) -> list[StoredTrial]:
+    """Record the trials that have ended, and pause or stop those that must not go on."""
+    from loraworks.sweeps.pruning import OTHER_DATA, has_other_data, should_prune
 
-    asked, found = SweepSpec.parse(sweep.request), trials.of_sweep(session, sweep.id)
     for index, each in enumerate(found):
-        if each.trial.has_ended and not each.row.outcome:
+        if each.row.outcome:
+            continue
+        each.row.settings = each.trial.settings  # its run may have resolved them
+        if has_other_data(each.trial, so_far := [other.trial for other in found]):
+            stopped = trials.stop(session, each)
+            found[index] = trials.record(stopped, status="failed", error_message=OTHER_DATA)
+        elif each.trial.has_ended:
             found[index] = trials.record(each)
-        elif each.trial.status == "running" and should_prune(asked, each.trial, [t.trial for t in found]):
+        elif each.trial.is_waiting:
+            trials.hold(session, each)
+        elif each.trial.status == "running" and should_prune(asked, each.trial, so_far):
             found[index] = trials.stop(session, each, status="pruned")
-    trials.note_best(sweep, found)
+    return found
 
-    # One trial is added in a round, to keep the lock short. Its new row brings on the next round.
-    under_way = [each for each in found if not each.trial.has_ended]
+
+def _move_on(
+    context: Context, session: Session, sweep: SweepRow, asked: SweepSpec, found: list[StoredTrial]
+) -> tuple[list[str], bool]:
+    """Take the sweep's next step. Return the projects that are yet to start, and whether one was resumed.
+
+    One step is taken in a round, to keep the lock short. The rows that it changes bring on the next round.
+    """
+    from loraworks.sweeps.pruning import decided, group_has_room
+    from loraworks.sweeps.search import next_settings
+
+    so_far, under_way = [each.trial for each in found], [each for each in found if not each.trial.has_ended]
     not_started = [str(each.row.project_id) for each in under_way if each.job and each.job.state == "created"]
-    if not_started or len(under_way) >= asked.max_parallel:
-        return not_started
-    if (settings := next_settings(asked, [each.trial for each in found])) is not None:
+    due = [each for each in under_way if not each.trial.is_waiting]
+    if not_started or sum(not each.row.is_held for each in due) >= asked.max_parallel:
+        return not_started, False
+    if promoted := next((each for each in due if each.row.is_held), None):
+        return [], _resume(context, session, sweep, promoted)
+    if group_has_room(asked, so_far) and (settings := next_settings(asked, so_far)) is not None:
         try:
             with session.begin_nested():
-                return [_add_trial(context, session, sweep, asked, len(found) + 1, settings)]
+                return [_add_trial(context, session, sweep, asked, len(found) + 1, settings)], False
         except InputError as error:  # such as an upload that has been deleted
             sweep.note = f"No more trials could be added. {error.message}"
+    for trial in decided(so_far):
+        if trial.status == "pruned":
+            trials.stop(session, found[trial.number - 1], status="pruned")
+        else:
+            found[trial.number - 1].row.next_rung = trial.next_rung
     if not under_way:
         _end(sweep, found)
-    return []
+    return [], False
+
+
+def _resume(context: Context, session: Session, sweep: SweepRow, promoted: StoredTrial) -> bool:
+    """Queue a promoted trial, within its key's limits. Return False if the sweep has to wait for those."""
+    try:
+        with session.begin_nested():
+            trials.release(session, promoted)
+            limits.check_queue(session, context.caller)
+            limits.check_bytes(session, context.caller)
+    except QuotaError as error:
+        sweep.note = _WAITING + error.message
+        return False
+    if sweep.note and sweep.note.startswith(_WAITING):
+        sweep.note = None
+    return True
 
 
 def _add_trial(
@@ -119,10 +166,14 @@ def _add_trial(
     number: int,
     settings: dict[str, object],
 ) -> str:
+    from loraworks.sweeps.pruning import first_rung
+
     name = f"{(asked.spec.name or sweep.id)[:1000]}, trial {number}"
     spec = asked.spec_with(settings | {"name": name})
-    project = projects.add(context, session, spec, job_options={"sweep": sweep.id})
-    session.add(TrialRow(sweep_id=sweep.id, number=number, settings=settings, project_id=project.id))
+    project = projects.add(context, session, spec, job_options=asked.job_options(sweep.id))
+    row = TrialRow(sweep_id=sweep.id, number=number, settings=settings, project_id=project.id)
+    row.next_rung = first_rung(asked)
+    session.add(row)
     return project.id
 
 
@@ -141,7 +192,7 @@ def _start(context: Context, sweep_id: str, project_id: str) -> bool:
     except NotFoundError:
         pass  # it has been deleted, which the next round records
     except QuotaError as error:
-        note = f"The next trial is waiting. {error.message}"
+        note = _WAITING + error.message
     except InputError as error:
         _fail(context, sweep_id, project_id, error.message)
     with context.database.write() as session:

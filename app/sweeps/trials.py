@@ -9,9 +9,7 @@ from sqlalchemy.orm import Session
 from app.store import jobs
 from app.store.database import now
 from app.store.tables import JobRow, ProjectRow, SweepRow, TrialRow
-from loraworks.formats.sweep import Trial, best_trial
-
-_NO_LOSS = "It has no finite held-out loss. If the data is too small to hold any out, set eval_dataset_path."
+from loraworks.formats.sweep import NO_FINITE_LOSS, Trial, best_trial
 
 
 class StoredTrial(NamedTuple):
@@ -42,31 +40,57 @@ def _trial(row: TrialRow, job: JobRow | None) -> Trial:
             "eval_loss": job.progress.get("eval_loss"),
             "curve": job.progress.get("held_out_curve", []),
             "error_message": job.error_message,
+            "data_fingerprint": job.progress.get("data_fingerprint"),
         }
         if job.state == "completed" and outcome["eval_loss"] is None:
-            outcome |= {"status": "failed", "error_message": _NO_LOSS}
-    return Trial(number=row.number, settings=row.settings, project_id=row.project_id, **outcome)
+            outcome |= {"status": "failed", "error_message": NO_FINITE_LOSS}
+    settings = row.settings or (job and job.progress.get("schedule")) or {}
+    return Trial(
+        number=row.number, settings=settings, next_rung=row.next_rung, project_id=row.project_id, **outcome
+    )
 
 
 def record(stored: StoredTrial, **changes: object) -> StoredTrial:
     """Store a trial's outcome for good. Whatever is later done with its project does not change it."""
     trial = stored.trial.model_copy(update=changes)
+    stored.row.settings = trial.settings
     stored.row.outcome = trial.model_dump(
-        mode="json", include={"status", "eval_loss", "curve", "error_message"}
+        mode="json", include={"status", "eval_loss", "curve", "error_message", "data_fingerprint"}
     )
     return StoredTrial(stored.row, None, trial)
 
 
 def stop(session: Session, stored: StoredTrial, **outcome: object) -> StoredTrial:
     """Cancel a trial's project and record this outcome, unless the project has just ended by itself."""
-    project = select(ProjectRow.job_id).where(ProjectRow.id == stored.row.project_id).with_for_update()
-    locked = select(JobRow).where(JobRow.id == session.scalar(project)).with_for_update()
-    job = session.scalar(locked.execution_options(populate_existing=True))
+    job = project.job if (project := _locked_project(session, stored.row)) else None
     stored = StoredTrial(stored.row, job, _trial(stored.row, job))
     if not job or stored.trial.has_ended:
         return record(stored)
     jobs.cancel_job(session, job)
     return record(stored, **outcome)
+
+
+def _locked_project(session: Session, row: TrialRow) -> ProjectRow | None:
+    which = ProjectRow.id == row.project_id
+    job_id = session.scalar(select(ProjectRow.job_id).where(which).with_for_update())
+    session.execute(select(JobRow.id).where(JobRow.id == job_id).with_for_update())
+    return session.scalar(select(ProjectRow).where(which).execution_options(populate_existing=True))
+
+
+def hold(session: Session, stored: StoredTrial) -> None:
+    """Pause a trial's project at its rung. One that is paused or stopping already is left as it is."""
+    project = _locked_project(session, stored.row)
+    if project and project.job.state in ("queued", "running") and not project.job.stop_request:
+        jobs.pause(session, project)
+        stored.row.is_held = True
+
+
+def release(session: Session, stored: StoredTrial) -> None:
+    """Resume a trial's project that `hold` paused."""
+    project = _locked_project(session, stored.row)
+    if project and project.job.state in ("paused", "running"):
+        jobs.resume(session, project)
+    stored.row.is_held = False
 
 
 def note_best(sweep: SweepRow, trials: Sequence[StoredTrial]) -> None:

@@ -4,8 +4,8 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,14 @@ class LoopResult:
     out_of_memory_recoveries: int
 
 
+@dataclass
+class Baseline:
+    """What is computed from the untrained model. Runs that start from the same one can share it."""
+
+    precomputed: dict[str, torch.Tensor] = field(default_factory=dict)
+    held_out: Metrics | None = None
+
+
 class TrainingLoop:
     """Takes a run's steps, and between them evaluates, logs, samples and writes checkpoints."""
 
@@ -51,7 +59,10 @@ class TrainingLoop:
         output: Path,
         identity: RunIdentity,
         progress: ProgressReporter,
+        extra_evaluations: Collection[int] = (),
     ) -> None:
+        """The held-out loss of the steps in `extra_evaluations` goes only to `progress`, for a sweep."""
+        self._extra_evaluations = extra_evaluations
         self._runner, self._order, self._held_out = runner, order, held_out
         self._output, self._identity, self._progress = output, identity, progress
         self._spec, self._task = runner.spec, runner.task
@@ -62,15 +73,15 @@ class TrainingLoop:
         self._skips_in_a_row, self._warned_of_memory = 0, False
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)  # each step's tokens and seconds
 
-    def start(self, checkpoint: Checkpoint | None) -> None:
-        """Restore the checkpoint, or else evaluate and sample the model as it is before training."""
+    def start(self, checkpoint: Checkpoint | None, baseline: Baseline) -> None:
+        """Restore the checkpoint, or else sample the untrained model and fill in what `baseline` lacks."""
         if self._ranks.is_main:
             with outputs.published(self._output / outputs.METRICS) as path:
                 path.write_bytes((checkpoint.folder / outputs.METRICS).read_bytes() if checkpoint else b"")
         self._precomputed = self._task.loss.precompute(
             lambda: [*self._order.all_examples().tolist(), *self._held_out],
             partial(self._runner.sum_over, check_stop=self._progress.update),
-            checkpoint.tensors(_PRECOMPUTED) if checkpoint else {},
+            checkpoint.tensors(_PRECOMPUTED) if checkpoint else baseline.precomputed,
         )
         if checkpoint:
             self._restore(checkpoint)
@@ -79,10 +90,11 @@ class TrainingLoop:
             if self._held_out and state.evaluated_step < state.step == self._order.total_steps:
                 self._evaluate(state.step)  # the run may have been shortened to end here
         else:
+            baseline.precomputed = self._precomputed
             if self._held_out:
                 self._progress.update(phase="evaluating")
-                before = self._runner.evaluate(self._held_out, self._progress.update)
-                self._state.before = self._state.latest = before
+                before = baseline.held_out or self._runner.evaluate(self._held_out, self._progress.update)
+                self._state.before = self._state.latest = baseline.held_out = before
                 log.info("Before training: held-out loss %.4f.", before["loss"])
             self._sample(0)
         self._report_progress()
@@ -99,6 +111,8 @@ class TrainingLoop:
                 raise
             if self._held_out and (step % spec.eval_steps == 0 or step == last):
                 metrics |= self._evaluate(step)
+            elif step in self._extra_evaluations:
+                self._measure(step)
             self._record(metrics)
             on_step(metrics)
             self._sample(step)
@@ -155,12 +169,16 @@ class TrainingLoop:
                 f"{kept}Lower learning_rate, or set mixed_precision to bf16 or no."
             )
 
-    def _evaluate(self, step: int) -> Metrics:
+    def _measure(self, step: int) -> Metrics:
         # The result is logged with this step, so a pause waits for it. Only a cancel interrupts it.
         state, unless_cancelled = self._state, partial(self._progress.update, stop_on=("cancel",))
         unless_cancelled(phase="evaluating")
         state.latest = metrics = self._runner.evaluate(self._held_out, unless_cancelled)
         state.evaluated_step = step
+        return metrics
+
+    def _evaluate(self, step: int) -> Metrics:
+        state, metrics = self._state, self._measure(step)
         loss = math.inf if self._skips_in_a_row else metrics["loss"]
         if loss < (state.best["loss"] if state.best else math.inf):
             state.best, state.best_step = metrics, step

@@ -1,5 +1,6 @@
 """`sweep.json`, and the trials that it and the service's sweeps list."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -9,12 +10,11 @@ from loraworks.formats.stored import Document
 
 FORMAT = 1
 FILE = "sweep.json"
-NO_HELD_OUT_LOSS = (
-    "Trials are compared by their held-out loss, but there are too few examples to hold any out. Set "
-    "eval_fraction or eval_dataset_path."
-)
+NO_FINITE_LOSS = "Its held-out loss is not finite."
 
 Curve = list[tuple[float, float]]  # held-out losses, each after the share of the run's steps that were done
+RUNGS = (1 / 10, 1 / 3)  # the shares of its steps at which a trial waits to be compared with the others
+LAST_PRUNED_SHARE = 0.9  # stopping a trial later would save too little
 _POINTS_APART = 0.04  # so that a curve stays short however often the run evaluates
 
 
@@ -22,17 +22,26 @@ class Trial(Document):
     """One run of a sweep."""
 
     number: int  # from 1
-    settings: dict[str, Any]  # those that are varied
+    settings: dict[str, Any]  # those that are varied; empty until a run has resolved `learning_rate: auto`
     status: Literal["queued", "running", "paused", "completed", "pruned", "failed", "cancelled"]
     eval_loss: float | None = None  # of the exported result, or else the last that was measured
     curve: Curve = Field(default_factory=list)
+    next_rung: int = len(RUNGS)  # the index in `RUNGS` of the first that it has not been promoted from
     error_message: str | None = None
+    data_fingerprint: str | None = None  # once its run has prepared the data
     project_id: str | None = None  # in a service, for as long as the project exists
     output: str | None = None  # without a service, its folder within the sweep's
 
     @property
     def has_ended(self) -> bool:
         return self.status not in ("queued", "running", "paused")
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it has reached its next rung, and must not go on until it is promoted."""
+        if self.has_ended or self.next_rung == len(RUNGS) or not self.curve:
+            return False
+        return RUNGS[self.next_rung] <= self.curve[-1][0] <= LAST_PRUNED_SHARE
 
 
 class SweepReport(Document):
@@ -48,9 +57,15 @@ def best_trial(trials: Sequence[Trial]) -> Trial | None:
     return min(completed, key=lambda trial: trial.eval_loss or 0, default=None)
 
 
-def extended(curve: Curve, share: float, eval_loss: float | None, eval_loss_before: float | None) -> Curve:
-    """Add the held-out loss of a progress report to the curve, if it differs from the report before's."""
-    is_far_enough = share > 0 and (not curve or share >= min(1, curve[-1][0] + _POINTS_APART) > curve[-1][0])
-    if eval_loss is None or eval_loss == eval_loss_before or not is_far_enough:
+def rung_steps(total_steps: int) -> set[int]:
+    """Return the first step at or after each rung. A trial is evaluated there, whatever `eval_steps` says."""
+    return {math.ceil(round(rung * total_steps, 6)) for rung in RUNGS}
+
+
+def extended(curve: Curve, step: int | None, total_steps: int | None, eval_loss: float | None) -> Curve:
+    """Add the held-out loss of this step to the curve, unless it is before the curve's end or too near it."""
+    if not (step and total_steps) or eval_loss is None or not math.isfinite(eval_loss):
         return curve
-    return [*curve, (share, eval_loss)]
+    share, last = step / total_steps, curve[-1][0] if curve else -1
+    is_needed = share >= last + _POINTS_APART or any(last < mark <= share for mark in (*RUNGS, 1))
+    return [*curve, (share, eval_loss)] if is_needed else curve

@@ -76,6 +76,10 @@ class JobRequest(SpecRequest):
         """The id of the sweep that this is a trial of. Its trainer may go on to that sweep's next trial."""
         return self.options.get("sweep")
 
+    @property
+    def may_be_pruned(self) -> bool:
+        return self.options.get("may_be_pruned", False)
+
 
 class Standby(Message):
     """Asks a trainer process to import its libraries now, and to wait for a `JobRequest`."""

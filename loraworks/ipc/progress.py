@@ -21,6 +21,9 @@ class Progress:
     eta_seconds: float | None = None
     memory_bytes: int | None = None
     eval_step: int | None = None  # whose weights `eval_loss` was measured on; 0 is before training
+    # A sweep's trial reports these once it has prepared its data.
+    data_fingerprint: str | None = None
+    schedule: dict[str, float] | None = None  # the resolved `learning_rate`, and any `warmup_ratio`
 
 
 # It is called at each change and before each micro-batch, and returns None to let the run go on.

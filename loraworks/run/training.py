@@ -12,9 +12,9 @@ from typing import TypeVar
 from loraworks.devices.kernel_thread import on_kernel_thread
 from loraworks.distributed.group import join_ranks
 from loraworks.engine.checkpoints import Checkpoint
-from loraworks.engine.loop import LoopResult, TrainingLoop
+from loraworks.engine.loop import Baseline, LoopResult, TrainingLoop
 from loraworks.engine.step import StepRunner
-from loraworks.errors import DoesNotFitError, writing_to
+from loraworks.errors import DoesNotFitError, SpecError, writing_to
 from loraworks.evaluation.verdicts import Curves, verdicts
 from loraworks.formats import outputs
 from loraworks.formats.checkpoint import RunIdentity
@@ -23,6 +23,7 @@ from loraworks.formats.plan import Plan
 from loraworks.formats.provenance import Provenance
 from loraworks.formats.report import FORMAT as REPORT_FORMAT
 from loraworks.formats.report import RunReport, RunSummary
+from loraworks.formats.sweep import rung_steps
 from loraworks.ipc.messages import JobRequest
 from loraworks.ipc.progress import ProgressCallback, ProgressReporter, ignore_progress
 from loraworks.run.export import export
@@ -66,7 +67,7 @@ def run_training(
 
         prepared = _or_does_not_fit(lambda: prepare(request.spec, make_builder, ranks, progress))
         if request.sweep:
-            prepared.builder.kept_base = reusable_in(request.sweep).base
+            _begin_trial(prepared, request.sweep, progress)
         # These stages are repeated with FSDP if the model does not fit on each of several devices.
         later_stages = partial(
             _load_plan_train_and_export, request=request, progress=progress, started=started
@@ -83,6 +84,21 @@ def run_training(
         return report
 
 
+def _begin_trial(run: PreparedRun, sweep: str, progress: ProgressReporter) -> None:
+    """Tell the sweep what this trial has prepared, and let it use the base that an earlier one loaded."""
+    if not run.builder.held_out:
+        raise SpecError(
+            "Trials are compared by their held-out loss, but there are too few examples to hold any out. Set "
+            "eval_fraction or eval_dataset_path.",
+            "eval_fraction",
+        )
+    schedule = {
+        name: value for name in ("learning_rate", "warmup_ratio") if (value := getattr(run.spec, name))
+    }
+    progress.update(data_fingerprint=run.builder.fingerprint, schedule=schedule)
+    run.builder.kept_base = reusable_in(sweep).base
+
+
 def _load_plan_train_and_export(
     prepared: PreparedRun, request: JobRequest, progress: ProgressReporter, started: float
 ) -> RunReport:
@@ -97,7 +113,7 @@ def _load_plan_train_and_export(
         plan = _plan(run, identity, checkpoint, request)
 
         with ExitStack() as trackers:  # they stay open so that they also show a failed export
-            trained = _train(run, plan, identity, checkpoint, output, progress, trackers)
+            trained = _train(run, plan, identity, checkpoint, request, progress, trackers)
 
             progress.update(phase="exporting", eta_seconds=None)
             exported, task_result = on_kernel_thread(partial(export, run, trained.state, output, progress))
@@ -165,10 +181,14 @@ def _train(
     plan: Plan,
     identity: RunIdentity,
     checkpoint: Checkpoint | None,
-    output: Path,
+    request: JobRequest,
     progress: ProgressReporter,
     trackers: ExitStack,
 ) -> LoopResult:
+    output, baseline = Path(request.output), Baseline()
+    if request.sweep:
+        key = plan_key(run.spec, identity.data, identity.conditions)
+        baseline = reusable_in(request.sweep).baselines.setdefault(key, baseline)
     runner = StepRunner(run.spec, run.task, run.meter, run.ranks, plan)
     loop = TrainingLoop(
         runner,
@@ -177,8 +197,9 @@ def _train(
         output=output,
         identity=identity,
         progress=progress,
+        extra_evaluations=rung_steps(run.builder.order.total_steps) if request.may_be_pruned else (),
     )
-    loop.start(checkpoint)
+    loop.start(checkpoint, baseline)
     if run.ranks.is_main:
         send_to_trackers = trackers.enter_context(tracking(run.spec, output, identity.run_id, run.task.notes))
         result = loop.run(on_step=send_to_trackers)

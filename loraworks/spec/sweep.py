@@ -30,7 +30,6 @@ VARIABLE: dict[str, type | None] = {
         "lr_scheduler betas target_modules use_dora use_rslora train_biases method quantization".split()
     ),
 }
-_USUAL_LEARNING_RATE = {"lora": 5e-4, "full": 5e-5}  # the middle of the range that is searched by default
 
 
 class Range(SettingsGroup):
@@ -59,11 +58,12 @@ class SweepSpec(SettingsGroup):
     spec: Spec
     """The job that each trial is a variation of."""
     space: Annotated[dict[str, Values], Field(max_length=_MAX_SETTINGS)] = {}
-    """The settings to vary, each with a list of values or a range. By default, the learning rate is."""
+    """The settings to vary, each with a list of values or a range. By default, the learning rate is, from a
+    tenth of the spec's to ten times it."""
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS), BeforeValidator(not_bool)] = 8
     """The most trials to run. There are fewer if the space has fewer combinations."""
     prune: bool = True
-    """Stop a trial early if its held-out loss is behind another's at the same point of the run."""
+    """Compare the trials' held-out losses early in their runs, and stop the weak ones."""
     max_parallel: Annotated[int, Field(ge=1, le=64), BeforeValidator(not_bool)] = 4
     """The most trials that a service has queued or running at once."""
 
@@ -100,6 +100,10 @@ class SweepSpec(SettingsGroup):
     def spec_with(self, settings: Mapping[str, Any]) -> Spec:
         return Spec.parse(Spec.overlay(self.spec.model_dump(mode="json", exclude_unset=True), settings))
 
+    def job_options(self, sweep_id: str) -> dict[str, Any]:
+        """Return the `options` of a trial's `JobRequest`."""
+        return {"sweep": sweep_id, "may_be_pruned": self.prune}
+
     def variations(self) -> Iterator[Spec]:
         """Yield a spec for each listed value, and for each end of a range."""
         first = self._first_settings()
@@ -110,8 +114,14 @@ class SweepSpec(SettingsGroup):
         return {name: _corners(values)[0] for name, values in self.space.items()}
 
     def resolved(self) -> "SweepSpec":
-        """Return the sweep with its default space, its values as the spec reads them, and its real size."""
-        first, space = self._first_settings(), dict(self.space) or {"learning_rate": self._default_range()}
+        """Return the sweep with its default space, its values as the spec reads them, and its real size.
+
+        The default space stays empty if the learning rate is `auto`, since only a run can resolve that.
+        """
+        if not self.space:
+            rate = self.spec.learning_rate
+            return self if rate == "auto" else self.around({"learning_rate": rate})
+        first, space = self._first_settings(), dict(self.space)
         for name, values in space.items():
             if isinstance(values, list):
                 read = (self.spec_with(first | {name: v}).model_dump(mode="json")[name] for v in values)
@@ -119,10 +129,12 @@ class SweepSpec(SettingsGroup):
         size = math.prod(_count(name, values) for name, values in space.items())
         return self.model_copy(update={"space": space, "trials": int(min(self.trials, size))})
 
-    def _default_range(self) -> Range:
-        rate = self.spec.learning_rate
-        middle = _USUAL_LEARNING_RATE[self.spec.method] if rate == "auto" else min(rate, 1)
-        return Range(low=float(f"{middle / 10:.3g}"), high=float(f"{middle * 10:.3g}"), log=True)
+    def around(self, schedule: Mapping[str, float]) -> "SweepSpec":
+        """Return the sweep over the learning rates around this schedule's, with the rest of it unchanged."""
+        middle = min(schedule["learning_rate"], 1)
+        rates = Range(low=float(f"{middle / 10:.3g}"), high=float(f"{middle * 10:.3g}"), log=True)
+        space = {name: [value] for name, value in schedule.items()} | {"learning_rate": rates}
+        return self.model_copy(update={"space": space})
 
     def to_stored(self) -> dict[str, Any]:
         """Return it as JSON, with the spec's defaults filled in, so that a later default changes nothing."""

@@ -78,6 +78,8 @@ def _add_sweeps() -> None:
         sa.Column("number", sa.Integer, primary_key=True),
         sa.Column("project_id", sa.Text, sa.ForeignKey("projects.id", ondelete="SET NULL")),
         sa.Column("settings", sa.JSON, nullable=False),
+        sa.Column("next_rung", sa.Integer, nullable=False),
+        sa.Column("is_held", sa.Boolean, nullable=False),
         sa.Column("outcome", sa.JSON),
     )
     op.create_index("ix_trials_project_id", "trials", ["project_id"])

@@ -6,7 +6,7 @@ import pytest
 from loraworks import SpecError
 from loraworks.formats.sweep import Trial, best_trial, extended
 from loraworks.spec.sweep import SweepSpec
-from loraworks.sweeps.search import next_settings, should_prune
+from loraworks.sweeps.search import next_settings
 
 SPEC = {"base_model": "m", "dataset_path": "d"}
 
@@ -15,11 +15,12 @@ def sweep_of(space=None, spec=None, **options):
     return SweepSpec.parse({"spec": SPEC | (spec or {}), "space": space or {}} | options).resolved()
 
 
-def searched(sweep, loss_of):
+def searched(sweep, loss_of, auto=None):
     trials = []
     while (settings := next_settings(sweep, trials)) is not None:
         assert next_settings(SweepSpec.parse(sweep.to_stored()), trials) == settings
         sweep.spec_with(settings)
+        settings = settings or auto
         loss = loss_of(**settings)
         status = "failed" if loss is None else "completed"
         trials.append(Trial(number=len(trials) + 1, settings=settings, status=status, eval_loss=loss))
@@ -57,11 +58,20 @@ def test_a_space_that_could_give_an_invalid_trial_is_refused_whole(space, spec, 
 
 
 def test_with_no_space_the_learning_rate_is_searched_and_the_best_one_is_approached():
-    trials = searched(sweep_of(trials=12), lambda learning_rate: math.log10(learning_rate / 1e-3) ** 2)
+    auto = {"learning_rate": 5e-4, "warmup_ratio": 0.1}
+    trials = searched(
+        sweep_of(trials=12), lambda learning_rate, **_: math.log10(learning_rate / 1e-3) ** 2, auto
+    )
+    assert {trial.settings["warmup_ratio"] for trial in trials} == {0.1}
     rates = [trial.settings["learning_rate"] for trial in trials]
     assert rates[:5] == [5e-4, 1.58e-3, 1.58e-4, 5e-3, 5e-5] and len(set(rates)) == 12
     assert 0.7e-3 < best_trial(trials).settings["learning_rate"] < 1.4e-3
     assert next_settings(sweep_of(spec={"learning_rate": 0.01}), []) == {"learning_rate": 0.01}
+
+
+@pytest.mark.parametrize(("status", "expected"), [("running", None), ("failed", None), ("cancelled", {})])
+def test_no_rate_is_chosen_before_a_run_has_resolved_auto(status, expected):
+    assert next_settings(sweep_of(), [Trial(number=1, settings={}, status=status)]) == expected
 
 
 def test_a_small_space_has_each_combination_once_even_if_trials_fail():
@@ -74,33 +84,10 @@ def test_a_small_space_has_each_combination_once_even_if_trials_fail():
     )
 
 
-def trial(status, *losses, number=1):
-    curve = [((n + 1) / 5, loss) for n, loss in enumerate(losses)]
-    return Trial(number=number, settings={}, status=status, curve=curve, eval_loss=losses[-1])
-
-
-@pytest.mark.parametrize(
-    ("losses", "other", "is_pruned"),
-    [
-        ([2.5], trial("completed", 2, 1.5, 1.2, 1.1, 1), True),
-        ([2.005], trial("completed", 2, 1.5, 1.2, 1.1, 1), False),
-        ([1.9, 1.7], trial("running", 2, 1.5), True),
-        ([1.9, 1.7], trial("running", 1.5), False),  # the other has not got as far
-        ([2.5], trial("pruned", 2), False),
-        ([2.5], trial("completed", 2, 2.2, 2.6, 3, 3), False),  # the other overfits
-        ([9, 9, 9, 9, 9], trial("completed", 2, 1.5, 1.2, 1.1, 1), False),  # it has done its steps
-    ],
-)
-def test_a_trial_is_pruned_only_if_it_is_behind_one_that_is_still_in_the_race(losses, other, is_pruned):
-    own = trial("running", *losses, number=2)
-    assert should_prune(sweep_of(), own, [other, own]) == is_pruned
-    assert not should_prune(sweep_of(prune=False), own, [other, own])
-
-
 def test_a_curve_stays_short_and_takes_each_evaluation_once():
-    curve, before = [], None
+    curve = []
     for step in [*range(600), *range(500, 1001)]:  # it goes back to a checkpoint
-        loss = 1 / (1 + step // 2)
-        curve, before = extended(curve, step / 1000, loss, before), loss
-    assert 20 < len(curve) < 28 and curve == sorted(curve) and curve[-1] == (1, 1 / 501)
+        evaluated = step - step % 2
+        curve = extended(curve, evaluated, 1000, 1 / (1 + evaluated / 2))
+    assert 20 < len(curve) < 30 and curve == sorted(curve) and curve[-1] == (1, 1 / 501)
     assert all(loss == 1 / (1 + round(1000 * share) / 2) for share, loss in curve)

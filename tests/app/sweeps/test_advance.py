@@ -49,14 +49,14 @@ class Sweep:
     def statuses(self):
         return [trial.status for trial in self.advanced()["trials"]]
 
-    def report(self, attempt, *losses):
+    def report(self, attempt, *losses, **more):
         curve = [((n + 1) / 5, loss) for n, loss in enumerate(losses)]
         self.store.do(
-            jobs.heartbeat, attempt, 60, progress={"eval_loss": losses[-1], "held_out_curve": curve}
+            jobs.heartbeat, attempt, 60, progress={"eval_loss": losses[-1], "held_out_curve": curve} | more
         )
 
-    def complete_next(self, loss):
-        self.report(attempt := self.store.claim(), *[loss] * 5)
+    def complete_next(self, loss, **more):
+        self.report(attempt := self.store.claim(), *[loss] * 5, **more)
         self.store.do(jobs.complete, attempt)
 
     def count_projects(self):
@@ -78,16 +78,51 @@ def new_sweep(backends, settings):
     backends[0].do(lambda session: session.execute(update(JobRow).values(state="cancelled")))
 
 
+def test_trials_wait_at_each_rung_and_only_the_best_is_resumed_to_its_end(new_sweep):
+    sweep = new_sweep({"max_queued_jobs": 1}, trials=4, max_parallel=2)
+
+    def run_to_next_rung(*losses):
+        sweep.advanced()
+        sweep.report(attempt := sweep.store.claim(), *losses)
+        sweep.advanced()
+        assert sweep.store.do(jobs.pending_stop, attempt) == "pause"
+        sweep.store.do(jobs.requeue, attempt)
+
+    for loss in (2.4, 2.1, 2.2, 2.3):
+        run_to_next_rung(loss)
+    assert sweep.statuses() == ["queued", "paused", "paused", "paused"]
+    assert "may have 1 job(s) queued" in sweep.advanced()["note"]
+    run_to_next_rung(2.4, 1.9)
+    run_to_next_rung(2.1, 1.8)
+    sweep.advanced()
+    sweep.report(last := sweep.store.claim(), 2.2, 1.7)
+    assert sweep.statuses() == ["paused", "paused", "running", "paused"]
+    assert sweep.store.do(jobs.pending_stop, last) is None  # it was promoted before it had stopped
+
+    leader = sweep.advanced()["trials"][2].project_id
+    projects.apply_transition(sweep.context, leader, jobs.pause)
+    sweep.store.do(jobs.requeue, last)
+    assert sweep.statuses() == ["paused"] * 4  # a user's pause is not the sweep's to undo
+    projects.apply_transition(sweep.context, leader, jobs.resume)
+    sweep.complete_next(1.0)
+    assert sweep.statuses() == ["pruned", "pruned", "completed", "pruned"]
+    assert (sweep.advanced()["status"], sweep.advanced()["note"]) == ("completed", None)
+
+
 def test_weak_trials_are_pruned_failed_ones_are_passed_over_and_the_best_is_named(new_sweep):
     sweep = new_sweep(trials=4, max_parallel=2)
     assert sweep.statuses() == ["queued", "queued"]
     sweep.complete_next(1.0)
     sweep.report(weak := sweep.store.claim(), 2.0)
-    assert sweep.statuses() == ["completed", "pruned", "queued", "queued"]
-    assert sweep.store.do(jobs.pending_stop, weak) == "cancel"
+    assert sweep.statuses() == ["completed", "running", "queued", "queued"]
     sweep.store.do(jobs.requeue, weak)
     sweep.store.do(jobs.fail, sweep.store.claim(), TrainingError("It is NaN."))
     sweep.complete_next(0.5)
+    sweep.advanced()
+    sweep.report(weak := sweep.store.claim(), 2.0, 1.5)
+    sweep.advanced()
+    assert sweep.store.do(jobs.pending_stop, weak) == "cancel"
+    sweep.store.do(jobs.requeue, weak)
 
     ended = sweep.advanced()
     assert [trial.status for trial in ended["trials"]] == ["completed", "pruned", "failed", "completed"]
@@ -107,6 +142,8 @@ def test_weak_trials_are_pruned_failed_ones_are_passed_over_and_the_best_is_name
 def test_several_processes_and_a_crash_before_a_start_give_each_trial_once(new_sweep, monkeypatch):
     sweep = new_sweep(max_parallel=5)
     assert logic.create(sweep.context, sweep.asked, "once")["id"] == sweep.id
+    with pytest.raises(ConflictError, match="from another request"):
+        logic.create(sweep.context, sweep.asked.model_copy(update={"trials": 2}), "once")
 
     def die(*arguments, **options):
         raise SystemExit
@@ -152,6 +189,32 @@ def test_trials_keep_to_their_keys_limits_and_end_with_the_key(new_sweep):
     ended = sweep.advanced()
     assert (ended["status"], ended["note"]) == ("cancelled", "Its API key was revoked.")
     assert {trial.status for trial in ended["trials"]} == {"cancelled"}
+
+
+def test_with_no_space_the_others_wait_until_the_first_trial_has_resolved_auto(new_sweep, settings):
+    sweep = new_sweep(spec=settings | {"learning_rate": "auto"}, space={}, max_parallel=3)
+    assert sweep.statuses() == ["queued"]
+    sweep.report(first := sweep.store.claim(), 1.0, schedule={"learning_rate": 0.01, "warmup_ratio": 0.1})
+    trials = sweep.advanced()["trials"]
+    stored = [sweep.store.job(trial.project_id).spec for trial in trials[1:3]]
+    assert [(spec["learning_rate"], spec["warmup_ratio"]) for spec in stored] == [
+        (0.0316, 0.1),
+        (0.00316, 0.1),
+    ]
+    sweep.store.do(jobs.complete, first)
+    projects.remove(sweep.context, sweep.advanced()["best"].project_id)
+    assert sweep.advanced()["best"].settings == {"learning_rate": 0.01, "warmup_ratio": 0.1}
+
+
+def test_a_trial_on_data_that_has_changed_fails_however_low_its_loss(new_sweep):
+    sweep = new_sweep(trials=3)
+    sweep.advanced()
+    sweep.complete_next(2.0, data_fingerprint="old")
+    sweep.complete_next(1.0, data_fingerprint="new")
+    sweep.report(running := sweep.store.claim(), 0.5, data_fingerprint="new")
+    assert sweep.statuses() == ["completed", "failed", "failed"]
+    assert (sweep.advanced()["best"].number, sweep.store.do(jobs.pending_stop, running)) == (1, "cancel")
+    assert "data has changed" in sweep.advanced()["trials"][1].error_message
 
 
 def test_a_sweep_fails_only_if_no_trial_completes(new_sweep):

@@ -60,10 +60,10 @@ def test_a_sweep_that_is_killed_half_way_ends_with_each_trial_once_and_as_if_run
     assert weakest.status == "pruned"
     # One trainer served the first two trials, and after the kill another served the rest.
     trainers = [trainers_of(client, trial) for trial in ended.trials]
-    assert trainers[1][0] == trainers[0][0] and len({each[-1] for each in trainers[1:]}) == 1
+    assert trainers[1][0] == trainers[0][0] and len(set().union(*trainers)) == 2
     eventually(lambda: not service.child("loraworks.process.trainer"))
 
-    for trial in (trial for trial in ended.trials[1:] if trial.status == "completed"):
+    for trial in (trial for trial in ended.trials if trial.status == "completed"):
         alone = loraworks.train(job | trial.settings, folder := tmp_path / str(trial.number))
         assert trial.eval_loss == alone["eval_loss_after"] >= ended.best.eval_loss
         assert tiny.same_tensors(tiny.adapter(folder), tiny.adapter(service.output(trial.project_id)))

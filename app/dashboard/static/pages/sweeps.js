@@ -58,12 +58,12 @@ function one(sweep, refresh) {
   }
 
   const { trials, best } = sweep;
-  const varied = Object.keys(trials[0]?.settings ?? sweep.space);
+  const varied = [...new Set(trials.flatMap((trial) => Object.keys(trial.settings)))];
   const rows = trials.map((trial) => [
     trial.project_id
       ? h("a", { href: `#/projects/${trial.project_id}` }, `Trial ${trial.number}`)
       : `Trial ${trial.number}`,
-    ...varied.map((name) => format.setting(trial.settings[name])),
+    ...varied.map((name) => format.setting(trial.settings[name] ?? "auto")),
     trial.number === best?.number ? badge("completed", "Best") : trialBadge(trial),
     format.loss(trial.eval_loss),
   ]);
