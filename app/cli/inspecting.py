@@ -15,6 +15,7 @@ from rich.text import Text
 from app.cli import display
 from loraworks.data.images.reader import image_readers
 from loraworks.data.readers.rows import dataset_report
+from loraworks.data.records.feedback import has_feedback, has_stray_labels, refuse_equal_labels
 from loraworks.data.records.reader import RecordReader, record_readers
 from loraworks.data.records.record import Record
 from loraworks.errors import DataError, InputError
@@ -104,30 +105,37 @@ def _training_readers(spec: DataSpec) -> list[RecordReader]:
     return record_readers(spec, {})[: len(spec.training_datasets())]
 
 
-def _read_through(reader: RecordReader) -> tuple[dict[str, Any], list[Record]]:
-    """Check every row, and return the dataset's report and its first records."""
+def _read_through(reader: RecordReader) -> list[Record]:
+    """Check every row, and return the first records."""
     first: list[Record] = []
     for record in reader:
         if len(first) < _SHOWN_RECORDS:
             first.append(record)
     reader.finish()
-    report = dataset_report(reader.source.name, vars(reader.stats))
-    _show_notes(report["notes"], [report])
-    return report, first
+    return first
 
 
 def _without_model(spec: DataSpec, jsonl: bool, as_json: bool) -> None:
-    datasets = [_read_through(reader) for reader in _training_readers(spec)]
+    readers = _training_readers(spec)
+    first = [record for reader in readers for record in _read_through(reader)]
+    stats = [(reader.source.name, vars(reader.stats)) for reader in readers]
+    if has_stray_labels(spec, stats):
+        _without_model(spec.model_copy(update={"objective": "sft"}), jsonl, as_json)
+        return
+    if has_feedback(spec, stats):
+        refuse_equal_labels(stats)
+    reports = [dataset_report(*each) for each in stats]
+    _show_notes([note for report in reports for note in report["notes"]], reports)
     if jsonl:
         # Read again, now that it is known to be sound, so that a refused file prints nothing.
         for record in chain.from_iterable(_training_readers(spec)):
             _print_line(record.to_json())
     elif as_json:
-        print(outputs.to_json({"datasets": [report for report, _ in datasets]}, indent=2))
+        print(outputs.to_json({"datasets": reports}, indent=2))
     else:
-        for report, _ in datasets:
+        for report in reports:
             display.show_facts(_dataset_facts(report))
-        for record in chain.from_iterable(first for _, first in datasets):
+        for record in first:
             _show_record(record)
         display.say("\nAdd --model to see lengths and which tokens are trained.")
 
@@ -190,6 +198,8 @@ def _show_record(record: Record) -> None:
     for name, text in turns or zip(names, record.texts(), strict=False):
         shown = text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]} [...]"
         display.out.print(Text.assemble((f"{name}: ", "bold"), display.plain(shown)))
+    if record.label is not None:
+        display.out.print(Text.assemble(("label: ", "bold"), json.dumps(record.label)))
 
 
 def _show_report(report: Mapping[str, Any]) -> None:

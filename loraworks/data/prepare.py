@@ -12,6 +12,7 @@ import numpy as np
 
 from loraworks.data.readers.sources import Uploads
 from loraworks.data.records.checks import resolve_objective
+from loraworks.data.records.feedback import BAD, GOOD, has_stray_labels, label_counts, refuse_equal_labels
 from loraworks.data.records.inferred_head import note_on_inferred_head, with_inferred_head
 from loraworks.data.records.labels import resolve_heads
 from loraworks.data.records.reader import RecordReader, record_readers
@@ -27,6 +28,7 @@ from loraworks.data.tokens.tokenizing import RecordTokenizer, resolve_lengths
 from loraworks.errors import DataError
 from loraworks.hub.vocabulary import Vocabulary
 from loraworks.spec import DataSpec, Spec, Tag
+from loraworks.spec.objectives import OBJECTIVES, Rows
 from loraworks.spec.paths import data_cache
 from loraworks.spec.template_names import refuse_template_name
 
@@ -67,6 +69,16 @@ class PreparedData:
         tallies, count = [(part.name, part.tokens.summary) for part in parts], len(spec.training_datasets())
         self.objective = resolve_objective(spec, tallies)
         self.heads = resolve_heads(spec.heads, tallies[:count], tallies[count:])
+        self.label_counts = label_counts(tallies[:count])  # of KTO's labels
+        self.has_labels = OBJECTIVES[self.objective].rows is Rows.LABELLED
+        if self.has_labels:
+            refuse_equal_labels(tallies[:count])
+        if self.has_labels and not spec.asks_for_labels():
+            self.notes.append(
+                f"{self.label_counts[GOOD]:,} answer(s) are labelled true and {self.label_counts[BAD]:,} "
+                "false, so they are trained with KTO. To imitate the good ones instead, set columns.train_if "
+                "to the label's column."
+            )
 
     def applied_to(self, spec: Spec) -> Spec:
         """Return the spec with the settings that may have been inferred from the data."""
@@ -114,9 +126,10 @@ class PreparedData:
     def fingerprint(self) -> str:
         """A hash of the data, by which a resumed run checks that its data is unchanged.
 
-        It equals the first release's hash, unless alignment has changed a turn.
+        It equals the first release's hash, unless alignment has changed a turn or labels are read.
         """
         mark = ["realigned"] if any(part.tokens.summary.get("realigned") for part in self.parts) else []
+        mark += ["labelled"] if self.has_labels else []
         return _hash([[part.digest for part in self.parts], len(self.train), len(self.held_out), *mark])
 
 
@@ -130,8 +143,8 @@ def prepare(
     """Tokenise and split the data. `resumed` is the data's fingerprint in the checkpoint to go on from.
 
     The first release did not align turns with their inference prompts, drop preference pairs with equal
-    sides, or ask about unused fields. A run that it began goes on in the same way, because the checkpoint's
-    held-out losses and DPO's reference apply only to those sequences.
+    sides, read labels or ask about unused fields. A run that it began goes on in the same way, because the
+    checkpoint's held-out losses and DPO's reference apply only to those sequences.
     """
     if vocabulary.architecture == "encoder" and not spec.heads:
         inferred = with_inferred_head(spec, spec.training_datasets()[0], uploads)
@@ -151,7 +164,7 @@ def prepare(
         if resumed and (earlier := as_it_began()):
             return earlier
         raise
-    if resumed and data.template and data.fingerprint != resumed:
+    if resumed and (data.template or data.has_labels) and data.fingerprint != resumed:
         return as_it_began() or data
     return data
 
@@ -179,6 +192,10 @@ def _prepare(
         if any(part.name == name for part in parts):
             name = f"{name} ({index + 1})"
         parts.append(PreparedDataset(name, tokens, digest, from_cache))
+    if has_stray_labels(spec, [(part.name, part.tokens.summary) for part in parts]):
+        return _prepare(
+            spec.model_copy(update={"objective": "sft"}), vocabulary, uploads, cache, as_first_release
+        )
     return PreparedData(spec, vocabulary, parts)
 
 

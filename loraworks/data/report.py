@@ -96,10 +96,10 @@ def _sample(data: PreparedData, number: int) -> dict[str, Any]:
 
 
 def _labels(example: Example) -> dict[str, str]:
-    return {
-        name: json.dumps(label, ensure_ascii=False)[:200]
-        for name, label in example.extras.get("targets", {}).items()
-    }
+    labels = (
+        {"label": example.extras["label"]} if "label" in example.extras else example.extras.get("targets")
+    )
+    return {name: json.dumps(label, ensure_ascii=False)[:200] for name, label in (labels or {}).items()}
 
 
 def _notes(data: PreparedData, report: dict[str, Any]) -> list[str]:

@@ -68,6 +68,7 @@ class StepRunner:
         """Accumulate the gradient of the numbered examples, and update the weights at this learning rate."""
         task, examples = self.task, self.task.batching.step_examples(numbers, step)
         counts = task.loss.counts(examples)
+        task.loss.survey(numbers, partial(self.sum_over, check_stop=check_stop))
 
         def forward_and_backward(micro_batch: list[Any], is_real: bool) -> Sums:
             sums = task.loss.sums(micro_batch, step)
@@ -100,6 +101,7 @@ class StepRunner:
     def evaluate(self, numbers: Sequence[int], check_stop: Callable[[], None]) -> Metrics:
         """Return the `loss` and the task's other metrics on the numbered examples, with their `INTERVALS`."""
         loss, groups = self.task.loss, []
+        loss.survey(numbers, partial(self.sum_over, check_stop=check_stop))
         for group in random_groups(numbers):
             counts = Counter[str]()
             for chunk in _chunks(group):

@@ -99,6 +99,12 @@ class Loss(ABC):
         """
         return {}
 
+    def survey(self, numbers: Sequence[int], sum_over: SumOverExamples) -> None:  # noqa: B027
+        """Compute what each example's loss needs from all the others, such as KTO's KL term.
+
+        It is called with all of a step's or an evaluation's examples, before `sums` is called on any.
+        """
+
     def unchanged_weights(self) -> AbstractContextManager[None]:
         """Return a context in which no weight changes, so that micro-batches can share casts of them."""
         return nullcontext()

@@ -24,7 +24,11 @@ def settings_for(spec: Spec, evaluation: Evaluation) -> Spec:
     """Return the job's settings, changed to suit this evaluation's file."""
     head = spec.head_of(evaluation)
     changes = {"heads": [head] if head else [], "next_token_weight": "auto", "skip_invalid_rows": False}
-    changes["objective"] = "auto"  # the file has answers to compare with, whatever the run learnt from
+    # The file has answers to compare with, whatever the run learnt from.
+    changes |= {
+        "objective": "sft",
+        "columns": spec.columns and spec.columns.model_copy(update={"label": None}),
+    }
     if evaluation.kind != "perplexity":
         changes["train_on"] = spec.train_on if head else "last_assistant"
     return spec.model_copy(update=changes)

@@ -31,7 +31,7 @@ _SPECIAL = (
     (squad.SHAPE, [_ANSWER]),
     *((shape, _ANSWER) for shape in multiple_choice.SHAPES),
 )
-_TRAINING_ONLY = {"chosen", "rejected", "reasoning", "labels", "loss_mask", "train_if", "skip_if"}
+_TRAINING_ONLY = {"chosen", "rejected", "reasoning", "label", "labels", "loss_mask", "train_if", "skip_if"}
 
 
 def reads_conversations(run: TrainedRun) -> bool:

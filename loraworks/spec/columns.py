@@ -46,6 +46,8 @@ class Columns(SettingsGroup):
     """The better answer of a preference pair."""
     rejected: _Source | None = None
     """The worse answer of a preference pair."""
+    label: Column | None = None
+    """A true-or-false column that says whether the answer is good, for KTO."""
     input_ids: _Source | None = None
     """The token ids of a row that is tokenised already."""
     labels: _Source | None = None

@@ -26,7 +26,7 @@ from loraworks.spec.fields import (
     expect,
     refuse_repeats,
 )
-from loraworks.spec.objectives import ObjectiveName
+from loraworks.spec.objectives import ObjectiveName, Rows, objectives_for
 from loraworks.spec.tags import Tag
 from loraworks.spec.template_kwargs import TemplateKwargs
 
@@ -200,13 +200,16 @@ class DataSpec(SettingsGroup):
     block_size: Annotated[AutoCount, Tag.DECODER] = "auto"
     """Plain text is cut into blocks of this many tokens. `auto` is 1,024, or `max_seq_length` if less."""
     objective: Annotated[ObjectiveName, Tag.TEXT] = "auto"
-    """What the model learns from the data. `auto` is `dpo` for preference pairs, and otherwise `sft`
-    (supervised fine-tuning)."""
+    """What the model learns from the data. `auto` is `dpo` for preference pairs, `kto` for answers with a
+    true-or-false label, and otherwise `sft` (supervised fine-tuning). See [Objectives](objectives.md)."""
+    orpo_prompt_loss: Annotated[bool, Tag.DECODER] = True
+    """ORPO's next-token loss covers the prompt as well as the chosen answer, as it does in TRL. With `false`,
+    it covers only the answer."""
     heads: Annotated[list[Head], Field(max_length=64), Tag.DECODER | Tag.ENCODER] = []
     """Classification or regression heads, which are trained with the next-token loss or in place of it."""
     next_token_weight: Annotated[AutoWeight, Tag.TEXT] = "auto"
-    """The weight of the next-token loss, or 0 to turn it off. `auto` is 1, except on an encoder and with
-    preference pairs, where it is 0."""
+    """The weight of the next-token loss, or 0 to turn it off. `auto` is 1 for `sft` and `orpo`, and 0 for the
+    other objectives and on an encoder."""
     new_tokens: Annotated[list[Name], Field(max_length=10_000), Tag.TEXT | Tag.ADAPTER_SHAPE] = []
     """Tokens to add to the vocabulary. Their embeddings are trained, and the other embeddings stay frozen."""
     filter: Annotated[Filter | None, Tag.TEXT] = None
@@ -244,7 +247,25 @@ class DataSpec(SettingsGroup):
         refuse_repeats("new_tokens", self.new_tokens)
         if self.heads and self.block_size != "auto":
             raise FieldError("block_size", "cannot go with heads, whose texts are not cut into blocks.")
+        self._check_labels()
         return self
+
+    def _check_labels(self) -> None:
+        if not self.asks_for_labels():
+            return
+        if self.objective not in ("auto", *objectives_for(Rows.LABELLED)):
+            raise FieldError("objective", f"is {self.objective}, but columns.label is for kto. Change one.")
+        if self.heads:
+            raise FieldError("heads", "cannot go with KTO. A head names its own column of labels.")
+        if self.train_on == "all":
+            raise FieldError(
+                "train_on", "cannot be all with KTO, which judges the last answer. Leave it out."
+            )
+
+    def asks_for_labels(self) -> bool:
+        """Say whether the settings say that each answer has a true-or-false label."""
+        columns = (dataset.columns or self.columns for dataset in self.all_datasets())
+        return self.objective in objectives_for(Rows.LABELLED) or any(each and each.label for each in columns)
 
     def scores_choices(self) -> bool:
         """Say whether the job has a `multiple_choice` evaluation. The data settings alone have none."""

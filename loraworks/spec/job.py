@@ -115,6 +115,18 @@ class Spec(ImageSpec):
     from."""
     grader: Annotated[Grader | None, Tag.DECODER] = None
     """What gives each sampled answer its reward in reinforcement learning. See [Graders](graders.md)."""
+    kto_beta: Annotated[Positive, Tag.GENERATIVE] = 0.1
+    """KTO's beta. A higher value keeps the model closer to the one that it started from."""
+    desirable_weight: Annotated[Positive, Tag.GENERATIVE] = 1
+    """The factor by which KTO multiplies the loss of an answer whose label is true."""
+    undesirable_weight: Annotated[Positive, Tag.GENERATIVE] = 1
+    """The factor by which KTO multiplies the loss of an answer whose label is false."""
+    orpo_beta: Annotated[Positive, Tag.GENERATIVE] = 0.1
+    """The weight of ORPO's odds-ratio loss, which the paper calls lambda."""
+    simpo_beta: Annotated[Positive, Tag.GENERATIVE] = 2
+    """SimPO's beta. An answer's reward is its mean log-probability per token, multiplied by this."""
+    simpo_gamma: Annotated[NonNegative, Tag.GENERATIVE] = 0.5
+    """The margin by which SimPO wants the chosen answer's reward to exceed the rejected one's."""
 
     batch_size: Annotated[AutoCount, Tag.ANY_MODEL] = "auto"
     """The number of examples in an optimiser step, over all devices together, before it is multiplied by

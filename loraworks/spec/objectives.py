@@ -12,6 +12,7 @@ class Rows(Enum):
 
     ANSWERS = "answers or text to imitate"
     PAIRS = "chosen and rejected answers"
+    LABELLED = "answers with true-or-false labels"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class ObjectiveTraits:
 OBJECTIVES = {
     "sft": ObjectiveTraits(None, Rows.ANSWERS, ("heads",), Tag.TEXT, next_token_weight=1.0),
     "dpo": ObjectiveTraits("dpo", Rows.PAIRS, ("dpo_beta",)),
+    "orpo": ObjectiveTraits("orpo", Rows.PAIRS, ("orpo_beta", "orpo_prompt_loss"), next_token_weight=1.0),
+    "simpo": ObjectiveTraits("simpo", Rows.PAIRS, ("simpo_beta", "simpo_gamma")),
+    "kto": ObjectiveTraits("kto", Rows.LABELLED, ("kto_beta", "desirable_weight", "undesirable_weight")),
 }
 
 ObjectiveName: Any = Literal[("auto", *OBJECTIVES)]

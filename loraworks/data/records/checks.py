@@ -4,6 +4,7 @@ import time
 from collections.abc import Container, Sequence
 
 from loraworks.data.readers.sources import FileSource, Uploads
+from loraworks.data.records.feedback import has_feedback, refuse_equal_labels
 from loraworks.data.records.labels import NamedStats, resolve_heads
 from loraworks.data.records.reader import record_readers
 from loraworks.errors import DataError
@@ -24,18 +25,20 @@ def check_data(spec: DataSpec, uploads: Uploads, seconds: float, without: Contai
                 reader.finish()
                 whole.append((reader.source.name, vars(reader.stats)))
             reader.raise_faults()
-    resolve_objective(spec, [(reader.source.name, vars(reader.stats)) for reader in readers])
+    objective = resolve_objective(spec, [(reader.source.name, vars(reader.stats)) for reader in readers])
     if len(whole) == len(list(spec.all_datasets())):
         count = len(spec.training_datasets())
         resolve_heads(spec.heads, whole[:count], whole[count:])
+        if OBJECTIVES[objective].rows is Rows.LABELLED:
+            refuse_equal_labels(whole[:count])
 
 
 def resolve_objective(spec: DataSpec, datasets: Sequence[NamedStats]) -> str:
     """Return the objective that `auto` stands for, or refuse one that cannot learn from these rows."""
     found = _kinds_of_row(spec, datasets)
-    if spec.objective == "auto":
-        return objectives_for(next(iter(found), Rows.ANSWERS))[0]
-    wanted = OBJECTIVES[spec.objective].rows
+    likely = Rows.LABELLED if spec.asks_for_labels() else next(iter(found), Rows.ANSWERS)
+    objective = objectives_for(likely)[0] if spec.objective == "auto" else spec.objective
+    wanted = OBJECTIVES[objective].rows
     for rows, (name, stats) in found.items():
         if rows is not wanted:
             advice = f"Set objective to {' or '.join(objectives_for(rows))}"
@@ -44,17 +47,17 @@ def resolve_objective(spec: DataSpec, datasets: Sequence[NamedStats]) -> str:
             elif wanted is Rows.PAIRS:
                 advice += ", or name the answers in columns.chosen and columns.rejected"
             raise DataError(
-                f"objective={spec.objective} learns from {wanted.value}, but {name} has {rows.value}. "
-                f"{advice}.",
+                f"objective={objective} learns from {wanted.value}, but {name} has {rows.value}. {advice}.",
                 "objective",
             )
-    return spec.objective
+    return objective
 
 
 def _kinds_of_row(spec: DataSpec, datasets: Sequence[NamedStats]) -> dict[Rows, NamedStats]:
     """Return each kind of row that has been read, with the first dataset that has it."""
     _refuse_mixed_pairs(spec, datasets)
-    marks = {Rows.PAIRS: "supervised_setting", Rows.ANSWERS: "has_other_rows"}
+    others = Rows.LABELLED if has_feedback(spec, datasets) else Rows.ANSWERS
+    marks = {Rows.PAIRS: "supervised_setting", others: "has_other_rows"}
     return {rows: each for rows, mark in marks.items() for each in reversed(datasets) if each[1][mark]}
 
 

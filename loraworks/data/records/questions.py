@@ -125,10 +125,12 @@ def _about_flag(finding: Finding, path: str) -> str:
             f"is {shown}, which may mark something that should not be learnt. To leave that out, {skip_if}."
         )
     if finding.hint in (Hint.GOOD_IF_TRUE, Hint.WEIGHT):
-        kto = ", as in data for KTO," if finding.path.lower() in ("label", "kto_tag") else ""
+        is_of_the_answer = finding.record.messages and not finding.record.chosen
+        is_of_the_answer = is_of_the_answer and finding.path.partition(".")[0] not in finding.columns.values()
+        kto = f" To learn from both kinds, set objective=kto and columns.label={path}."
         return (
-            f"is {shown}, which may mark a bad answer{kto} that would be learnt as a good one. "
-            f"To train only on the good ones, {train_if}."
+            f"is {shown}, which may mark a bad answer that would be learnt as a good one. "
+            f"To train only on the good ones, {train_if}.{kto if is_of_the_answer else ''}"
         )
     if as_flag(finding.value):  # no example says false, and one with no flag is trained
         return (

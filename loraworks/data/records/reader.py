@@ -4,13 +4,14 @@ import math
 import time
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from loraworks.data.readers.rows import ReadOptions, Row, RowError, RowStats
 from loraworks.data.readers.sources import Source, Uploads, find_source
 from loraworks.data.records.accounting import UnusedFieldChecker
+from loraworks.data.records.feedback import BAD, GOOD, FeedbackReader
 from loraworks.data.records.labels import LabelReader, resolve_heads
 from loraworks.data.records.quality import QualityFilter
 from loraworks.data.records.record import Record, content_key
@@ -34,6 +35,8 @@ class RecordStats(RowStats):
     has_other_rows: bool = False  # than preference pairs
     # If there are preference pairs, the setting that would train on their better answers alone.
     supervised_setting: str | None = None
+    feedback: Counter[str] = field(default_factory=Counter)  # the counts of KTO's labels
+    first_without_feedback: str | None = None  # the place of the first row that has no such label
 
 
 class RecordReader:
@@ -67,8 +70,9 @@ class RecordReader:
             [*filter(None, [self._score_column, self._difficulty_column]), *harmless],
         )
         self._unused_fields = UnusedFieldChecker(spec, self._converter.given, self._converter.used_paths)
+        self._feedback = FeedbackReader(spec, self._converter)
         self._unanswered, self._deadline = 0, math.inf
-        self.as_first_release = False  # if so, equal pairs are kept and no unused field stops the job
+        self.as_first_release = False  # if so, equal pairs are kept, and unused fields change nothing
 
     def __iter__(self) -> Iterator[Record]:
         converter, stats = self._converter, self.stats
@@ -193,12 +197,18 @@ class RecordReader:
                 "it has bytes that are not valid text. Save it as UTF-8, or set encoding."
             ) from None
         score = self._read_other_columns(record, converted.fields)
+        if not self.as_first_release:
+            self._feedback.read(converted, stats.feedback)
         self._count(converted)
         if record.chosen and record.chosen == record.rejected and not self.as_first_release:
             raise SkipRow(EQUAL_SIDES)
         if self._filter and (rule := self._filter.broken_rule(record, score)):
             raise SkipRow(rule)
         self._unused_fields.add(converted.unused, record, converted.match.columns)
+        if record.label is not None:
+            stats.feedback[GOOD if record.label else BAD] += 1
+        elif stats.first_without_feedback is None:
+            stats.first_without_feedback = encodable(record.place)
         for labels in self._labels:
             if (label := (record.targets or {}).get(labels.head.name)) is not None:
                 labels.count(label, stats.labels.setdefault(labels.head.name, Counter()))

@@ -14,7 +14,7 @@ Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
 _CONTENT_FIELDS = (
-    *("messages", "tools", "chosen", "rejected", "chat_template_kwargs"),
+    *("messages", "tools", "chosen", "rejected", "label", "chat_template_kwargs"),
     *("text", "text_pair", "trained_spans", "input_ids", "labels", "targets"),
 )
 
@@ -37,6 +37,7 @@ class Record:
     tools: Tools = None
     chosen: list[Message] | None = None
     rejected: list[Message] | None = None
+    label: bool | None = None  # whether the last answer of `messages` is good, for KTO
     text: str | None = None
     text_pair: str | None = None  # the second text of a sentence pair
     trained_spans: list[tuple[int, int]] | None = None  # the characters of `text` to train, if not all
@@ -64,6 +65,10 @@ class Record:
         """Return the messages before the last answer, or all of them if they do not end in one."""
         messages = self.messages or []
         return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+
+    def last_answer(self) -> int:
+        """Return the index of the last assistant turn in `messages`."""
+        return max(n for n, message in enumerate(self.messages or ()) if message["role"] == "assistant")
 
     def texts(self, role: str | None = None) -> list[str]:
         """Return all the text in the record. In a conversation, `role` selects one role's turns."""

@@ -70,7 +70,9 @@ class RowConverter:
         self._spec, self._shapes = spec, shapes
         self.given: dict[str, Reference] = columns.model_dump(exclude_none=True) if columns else {}
         self._flags = {name: self.given.pop(name) for name in _FLAG_SETTINGS if name in self.given}
-        self._labels, self._others = [*labels, *self._flags.values()], others
+        self.label_column = self.given.pop("label", None)
+        self._labels = [*labels, *self._flags.values(), *filter(None, [self.label_column])]
+        self._others = others
         self._references = [*self.given.values(), *self._labels, *others]
         self.by_position = any(map(is_position, [*self.given.values(), *labels]))
         self.used_paths = {without_indexes(tuple(str(each).split("."))) for each in self._references}
@@ -151,12 +153,15 @@ class RowConverter:
                 raise DataError(
                     encodable(f"{row.place}: {self._why_unclear(row, layout, matches)}"), "columns"
                 )
-        for part, wanted in (self.given | self._flags).items() if found else ():
+        label = {"label": self.label_column} if self.label_column else {}
+        for part, wanted in (self.given | self._flags | label).items() if found else ():
             values = (
                 self.cell(_with_computed(layout, row.fields), wanted, MISSING) for row, layout, _ in found
             )
             # A flag may well be on a few rows only.
-            if all(value is MISSING for value in values) and (part in self.given or len(first_rows) < 100):
+            if all(value is MISSING for value in values) and (
+                part not in self._flags or len(first_rows) < 100
+            ):
                 problem = why_unclear(tuple(rows[0][1]), {part: wanted}, [])
                 raise DataError(encodable(f"{rows[0][0].place}: {problem}"), f"columns.{part}")
         self.usual = max(clear, key=lambda match: (clear[match], len(match.required)), default=None)

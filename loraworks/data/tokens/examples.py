@@ -8,6 +8,9 @@ import numpy as np
 
 from loraworks.data.records.record import IGNORED
 
+# The signs of a preference pair's sides. ORPO adds the prompt as a side that only the next-token loss reads.
+CHOSEN, REJECTED, PROMPT = 1, -1, 0
+
 
 class Example(NamedTuple):
     """`extras` may have:
@@ -15,7 +18,8 @@ class Example(NamedTuple):
     - `targets`: each head's label. At the level of tokens, a list of `[position, label]`.
     - `by_token` and `words`: which heads those are, and the position of each word's last token.
     - `prompt`: the position of the last token before the last answer.
-    - `sides`: for a preference pair, whose sequences lie end to end, the length of each and 1 or -1.
+    - `sides`: for a preference pair, whose sequences lie end to end, the length and the sign of each.
+    - `label`: whether the answer is good, for KTO.
 
     An encoder-decoder's sequence is its source, which is not trained, and then its target.
     """
@@ -34,10 +38,15 @@ class Example(NamedTuple):
         """The number of tokens that the next-token loss is taken on."""
         return int((self.labels[1:] != IGNORED).sum())
 
+    @property
+    def answer_start(self) -> int:
+        """The position of the first trained token."""
+        return int((self.labels != IGNORED).argmax())
+
     def sides(self) -> list[tuple["Example", int]]:
-        """Return the sequences that go through the model, each with 1 if it is chosen or -1 if rejected."""
+        """Return the sequences that go through the model, each with its sign."""
         if "sides" not in self.extras:
-            return [(self, 1)]
+            return [(self, CHOSEN)]
         lengths, signs = zip(*self.extras["sides"], strict=True)
         cuts = np.cumsum(lengths)[:-1]
         parts = zip(np.split(self.ids, cuts), np.split(self.labels, cuts), signs, strict=True)

@@ -9,7 +9,7 @@ import numpy as np
 from loraworks.data.readers.rows import RowError
 from loraworks.data.records.record import IGNORED, Record
 from loraworks.data.rendering.renderer import Span
-from loraworks.data.tokens.examples import Example
+from loraworks.data.tokens.examples import CHOSEN, PROMPT, Example
 from loraworks.spec import Head
 
 
@@ -19,7 +19,7 @@ class TokenSequence(NamedTuple):
     spans: list[Span]  # of tokens
     block: int = 0
     truncated: bool = False
-    side: int = 1
+    side: int = CHOSEN
     extras: Mapping[str, Any] = MappingProxyType({})  # as `Example` describes them
 
     @property
@@ -82,6 +82,12 @@ def with_targets(sequence: TokenSequence, heads: list[Head], words: list[int] | 
     if any(head.level == "token" for head in heads):
         extras |= {"by_token": [head.name for head in by_token if head.name in targets], "words": words or []}
     return sequence._replace(extras=extras)
+
+
+def prompt_side(chosen: TokenSequence) -> TokenSequence:
+    """Return the tokens before an answer, all trained. The fast path runs them in the answer's own rows."""
+    end = chosen.spans[0][0]
+    return TokenSequence(chosen.record, chosen.ids[:end], [(0, end)], side=PROMPT)
 
 
 def joined(sides: list[TokenSequence]) -> TokenSequence:

@@ -18,7 +18,7 @@ from loraworks.data.rendering.responses import ResponseFormat
 from loraworks.data.rendering.source_target import SourceAndTarget, source_text
 from loraworks.data.rendering.templates import ChatTemplate
 from loraworks.data.rendering.token_spans import TrainedTokens, token_spans
-from loraworks.data.tokens.sequences import TokenSequence, joined, with_targets
+from loraworks.data.tokens.sequences import TokenSequence, joined, prompt_side, with_targets
 from loraworks.data.tokens.text_pairs import PairJoiner
 from loraworks.errors import DataError, SpecError
 from loraworks.hub.vocabulary import Vocabulary
@@ -52,6 +52,8 @@ class RecordTokenizer:
         self._longest, self._block = resolve_lengths(spec, vocabulary)
         self._kind, self.has_conversations = vocabulary.architecture, False
         self._learns_tokens = self._kind != "encoder" and not (spec.heads and spec.next_token_weight == 0)
+        with_prompts = spec.objective == "orpo" and spec.orpo_prompt_loss and spec.next_token_weight != 0
+        self._trains_prompts_of_pairs = with_prompts and self._kind == "decoder"
         self.tool_context: ToolContext | None = None  # of the first record that has tools
         self._labels_words = any(head.level == "token" for head in spec.heads)
 
@@ -184,6 +186,8 @@ class RecordTokenizer:
             pairs = zip(rendered, encodings, strict=True)
             found = [TokenSequence(record, *self._trained_tokens.find(r, e), side=r.side) for r, e in pairs]
             found[-1:] = [with_targets(last, self._spec.heads, None) for last in found[-1:]]
+        if record.label is not None:
+            return [sequence._replace(extras={"label": record.label}) for sequence in found]
         return (
             found
             if self._learns_tokens or record.chosen
@@ -235,7 +239,9 @@ class RecordTokenizer:
         renderer = SourceAndTarget(self._spec.train_on) if self._kind == "encoder_decoder" else self.renderer
         tools, kwargs = record.tools, record.chat_template_kwargs
         if record.chosen is None or record.rejected is None:
-            found = renderer.render(record.messages, tools, kwargs=kwargs)
+            # A label is about the last answer, so any earlier ones are only context.
+            first = 0 if record.label is None else record.last_answer()
+            found = renderer.render(record.messages, tools, first, kwargs)
             return found or (
                 [self.renderer.prompt(record.messages, tools, kwargs)] if self._spec.heads else []
             )
@@ -311,6 +317,8 @@ class RecordTokenizer:
         chosen, rejected = ([s.ids for s in kept if s.side == side] for side in (1, -1))
         if whole and chosen == rejected and not self._as_first_release:
             return [], EQUAL_SIDES + (" within max_seq_length" if any(s.truncated for s in kept) else "")
+        if whole and self._trains_prompts_of_pairs and kept[0].spans[0][0] > 1:
+            kept.insert(0, prompt_side(kept[0]))
         return [joined(kept)] if whole else [], reason
 
     def _fitted(self, sequence: TokenSequence) -> TokenSequence | None:

@@ -34,7 +34,7 @@ from loraworks.models.targets import fused_experts
 from loraworks.spec import ResolvedSpec, Spec
 from loraworks.tasks.builder import TaskBuilder
 from loraworks.tasks.defaults import TextJob, text_defaults, with_defaults
-from loraworks.tasks.text.settings import check_model, with_loss_weights
+from loraworks.tasks.text.settings import check_model, notes_on_labels, with_loss_weights
 from loraworks.tasks.text.task import text_task
 from loraworks.tasks.text.tracing import expected_parts, trace
 
@@ -59,6 +59,7 @@ class TextTaskBuilder(TaskBuilder):
         self.data_report = report | {"held_out_rows": held_out_rows(data)}
         self.spec = spec.model_copy(update={name: report[name] for name in ("max_seq_length", "block_size")})
         self.notes = [*model_notes, *report["notes"], *self._comparison.notes]
+        self.notes += notes_on_labels(spec, data.label_counts)
         self.fingerprint, self.order = data.fingerprint, data.order(spec)
         self.training_examples, self.held_out = len(data.train), data.held_out.tolist()
         self.mean_length = float(data.lengths[data.train].mean())

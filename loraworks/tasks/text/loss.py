@@ -77,5 +77,9 @@ class TextLoss(Loss):
             for name, tensor in objective.precompute(numbers, sum_over, restored).items()
         }
 
+    def survey(self, numbers: Sequence[int], sum_over: SumOverExamples) -> None:
+        for objective in self.objectives:
+            objective.survey(numbers, sum_over)
+
     def unchanged_weights(self) -> AbstractContextManager[None]:
         return self._model.path.unchanged_weights()

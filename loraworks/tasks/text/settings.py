@@ -1,10 +1,12 @@
 """Checking and resolving the settings that depend on the base model or on the kind of data."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from loraworks.data.records.feedback import BAD, GOOD
 from loraworks.errors import SpecError
 from loraworks.hub.modality import refuse_image_settings
 from loraworks.hub.quantization import StoredQuantization, stored_quantization, with_stored_quantization
@@ -16,6 +18,8 @@ from loraworks.models.sharding import shardable
 from loraworks.models.targets import linear_layers, notes_on_ignored_names
 from loraworks.spec import Spec, Tag
 from loraworks.spec.objectives import OBJECTIVES, objectives_with
+
+_UNBALANCED = 2  # the ratio between the total weights of good and bad answers that gets a note
 
 
 class CheckedModel(NamedTuple):
@@ -79,6 +83,20 @@ def _has_balance_loss(config: PreTrainedConfig) -> bool:
         getattr(text, "num_experts", 1),
     ]
     return architecture(config) == "decoder" and hasattr(text, "router_aux_loss_coef") and all(counts)
+
+
+def notes_on_labels(spec: Spec, counts: Mapping[str, int]) -> list[str]:
+    """Point out that one of KTO's two kinds of answer far outweighs the other."""
+    if not (counts[GOOD] and counts[BAD]):
+        return []
+    ratio = spec.desirable_weight * counts[GOOD] / (spec.undesirable_weight * counts[BAD])
+    if 1 / _UNBALANCED <= ratio <= _UNBALANCED:
+        return []
+    name, factor = ("undesirable_weight", ratio) if ratio > 1 else ("desirable_weight", 1 / ratio)
+    return [
+        f"With {counts[GOOD]:,} good and {counts[BAD]:,} bad answers, one kind has {factor:.1f} times the "
+        f"other's weight in KTO's loss. To balance them, set {name}={getattr(spec, name) * factor:.3g}."
+    ]
 
 
 def with_loss_weights(spec: Spec, config: PreTrainedConfig) -> Spec:

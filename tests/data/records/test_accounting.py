@@ -45,9 +45,8 @@ def test_an_unknown_field_is_always_used_refused_or_named(write):
 @pytest.mark.parametrize(
     ("row", "path"),
     [
-        (PAIR | {"label": False}, "label"),
         (PAIR | {"label": 0}, "label"),
-        (CHAT | {"kto_tag": False}, "kto_tag"),
+        (CHAT | {"kto_tag": 0}, "kto_tag"),
         (CHAT | {"feedback": "thumbs_down"}, "feedback"),
         (CHAT | {"metadata": {"is_correct": False}}, "metadata.is_correct"),
         (PAIR | {"flagged": True}, "flagged"),
@@ -93,8 +92,8 @@ def test_a_field_that_may_change_the_meaning_stops_the_job_until_it_is_ignored(w
 
 
 def test_one_bad_flag_late_in_a_file_is_found(rows):
-    with pytest.raises(DataError, match='line 701: "label" is false'):
-        rows(*[PAIR | {"label": True}] * 700, PAIR | {"label": False})
+    with pytest.raises(DataError, match='line 701: "correct" is false'):
+        rows(*[PAIR | {"correct": True}] * 700, PAIR | {"correct": False})
 
 
 @pytest.mark.parametrize(
@@ -104,7 +103,7 @@ def test_one_bad_flag_late_in_a_file_is_found(rows):
         {"category": "open_qa", "language": "en", "score": 4.5, "num_tokens": 0, "in_math_train": False},
         {"original_question": LONG, "model_name": "m", "metadata": {"licence": "MIT"}},
         {"note": "Checked again on Monday morning.", "path": "chats/one.txt", "prompt_length": 1},
-        {"label": True, "images": [], "context": ""},
+        {"correct": True, "images": [], "context": ""},
     ],
 )
 def test_harmless_fields_are_only_listed(write, others):

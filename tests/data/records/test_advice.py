@@ -48,7 +48,7 @@ def said(role, content="R"):
         ),
         ([{"messages": [USER, said("retrieval"), ANSWER]}], [{"messages": [USER, said("user"), ANSWER]}]),
         # Flags and masks
-        ([PAIR | {"label": True}, PAIR | {"completion": "B", "label": False}], [CHAT]),
+        ([PAIR | {"label": 1}, PAIR | {"completion": "B", "label": 0}], [CHAT]),
         ([PAIR | {"flagged": False}, PAIR | {"completion": "B", "flagged": True}], [CHAT]),
         ([CHAT | {"meta": {"passed": 1}}, {"messages": [USER, WORSE], "meta": {"passed": 0}}], [CHAT]),
         (

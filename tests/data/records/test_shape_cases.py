@@ -116,10 +116,6 @@ def test_only_the_tokens_marked_1_are_trained():
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        (
-            "kto_pairs.jsonl",
-            ["line 2", '"label" is false', "KTO", "train_if=label", "ignore_columns=[label]"],
-        ),
         ("images_column.jsonl", ["line 1", "pictures", "missing", "ignore_columns=[images]"]),
         ("oasst_flat.jsonl", ["OpenAssistant", "parent_id"]),
         ("dpo_same.jsonl", ["nothing left", "chosen and rejected are equal: 3"]),
@@ -130,6 +126,10 @@ def test_it_is_refused_with_the_cause(command, llama, name, words):
     done = command("data", CASES / name, "--model", llama, "--jsonl")
     assert (done.status, done.out) == (2, "")
     assert [word for word in [name, *words] if word not in " ".join(done.err.split())] == []
+
+
+def test_a_true_or_false_label_is_kept_with_its_answer():
+    assert [record["label"] for record in read(CASES / "kto_pairs.jsonl")[0]] == [True, False]
 
 
 def test_the_chosen_transcript_is_trained():

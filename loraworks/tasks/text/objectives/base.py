@@ -39,6 +39,9 @@ class Objective(ABC):
         """Do this objective's part of `Loss.precompute`."""
         return {}
 
+    def survey(self, numbers: Sequence[int], sum_over: SumOverExamples) -> None:  # noqa: B027
+        """Do this objective's part of `Loss.survey`."""
+
     def report_fields(self) -> dict[str, float]:
         """Return what the objective adds to the run's report. Each key must be a field of `TaskResult`."""
         return {}

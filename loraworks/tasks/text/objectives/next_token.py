@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from loraworks.data.prepare import PreparedData
-from loraworks.data.tokens.examples import Example
+from loraworks.data.tokens.examples import REJECTED, Example
 from loraworks.devices.transfers import to_device
 from loraworks.engine.task import Sums
 from loraworks.fast.forward import ForwardOutput, RequestedOutputs
@@ -19,7 +19,7 @@ NEXT_TOKEN = "next_token"
 
 
 class NextToken(Objective):
-    """Cross-entropy on the trained tokens. Of a preference pair, it takes the chosen side."""
+    """Cross-entropy on the trained tokens. It leaves out rejected answers, and those labelled false."""
 
     name, needs = NEXT_TOKEN, RequestedOutputs(losses=True)
 
@@ -27,10 +27,15 @@ class NextToken(Objective):
         self.weight = weight
 
     def count(self, examples: Sequence[Example]) -> int:
-        return sum(side.trained_tokens for example in examples for side, sign in example.sides() if sign > 0)
+        return sum(
+            side.trained_tokens
+            for each in examples
+            for side, sign in each.sides()
+            if _is_imitated(each, sign)
+        )
 
     def sums(self, output: ForwardOutput, examples: Sequence[Example]) -> Sums:
-        chosen = [sign > 0 for example in examples for _, sign in example.sides()]
+        chosen = [_is_imitated(example, sign) for example in examples for _, sign in example.sides()]
         sums = {"loss": output.losses, "right": output.correct}
         if not all(chosen):
             mask = to_device(np.array(chosen), output.device)
@@ -39,6 +44,10 @@ class NextToken(Objective):
 
     def metrics(self, sums: Mapping[str, torch.Tensor], count: int) -> Metrics:
         return {"accuracy": float(sums["right"]) / count}
+
+
+def _is_imitated(example: Example, sign: int) -> bool:
+    return sign != REJECTED and example.extras.get("label", True)
 
 
 def objectives(spec: Spec, data: PreparedData, model: TextModel) -> list[Objective]:

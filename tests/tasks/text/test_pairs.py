@@ -1,21 +1,24 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
-from datasets import Dataset
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer
+from trl.experimental.cpo import CPOConfig, CPOTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import loraworks
 from loraworks import DataError
+from loraworks.data.tokens.examples import Example
 from loraworks.errors import InputError
+from loraworks.fast.forward import ForwardOutput
 from loraworks.ipc.progress import Stopped
+from loraworks.tasks.text.objectives.orpo import OddsRatio
 from tests.support import tiny
 from tests.support.stepping import assert_agrees, copy_into, ready
-from tests.support.templates import CHATML
 from tests.support.training import train_with
+from tests.support.trl_trainers import TEMPLATE, trl_trainer, whole_batch
 
 rng = random.Random(0)
 PAIRS = [
@@ -35,42 +38,56 @@ def job(settings, tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(("fast_path", "tokens"), [(True, 9999), (True, 1), (False, 200)])
-def test_loss_gradients_and_margins_equal_trl(job, tmp_path, fast_path, tokens):
-    tokenizer = AutoTokenizer.from_pretrained(job["base_model"])
-    model = get_peft_model(
-        AutoModelForCausalLM.from_pretrained(job["base_model"]),
-        LoraConfig(r=4, lora_alpha=32, target_modules="all-linear"),
-    )
-    # TRL would also train the newline after an answer's terminator.
-    tokenizer.chat_template = CHATML.replace("<|im_end|>\n", "<|im_end|>")
+# Each objective's TRL trainer and options, and our settings for the same.
+REFERENCES = {
+    "dpo": (DPOTrainer, DPOConfig, {"beta": 0.3}, {"dpo_beta": 0.3}),
+    "orpo": (ORPOTrainer, ORPOConfig, {"beta": 0.7}, {"objective": "orpo", "orpo_beta": 0.7}),
+    "simpo": (
+        CPOTrainer,
+        CPOConfig,
+        {"loss_type": "simpo", "cpo_alpha": 0.0, "beta": 2.5, "simpo_gamma": 1.4},
+        {"objective": "simpo", "simpo_beta": 2.5, "simpo_gamma": 1.4},
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("fast_path", "tokens"),
+    [(True, 9999), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(True, 1), (False, 200)])],
+)
+@pytest.mark.parametrize("objective", REFERENCES)
+def test_loss_gradients_and_margins_equal_trl(job, tmp_path, objective, fast_path, tokens):
+    trainer, config, options, changes = REFERENCES[objective]
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     rows = [{name: [{"role": role, "content": pair[name]}] for name, role in roles.items()} for pair in PAIRS]
-    options = {
-        "beta": 0.3,
-        "use_cpu": True,
-        "bf16": False,
-        "gradient_checkpointing": False,
-        "report_to": "none",
-    }
-    trl = DPOTrainer(
-        model,
-        args=DPOConfig(tmp_path, **options),
-        train_dataset=Dataset.from_list(rows),
-        processing_class=tokenizer,
-    )
+    trl = trl_trainer(trainer, config, job["base_model"], rows, tmp_path, **options)
 
-    changes = {"dpo_beta": 0.3, "fast_path": fast_path, "chat_template": tokenizer.chat_template}
-    with ready(job | changes, tokens) as ours:
+    with ready(job | changes | {"fast_path": fast_path, "chat_template": TEMPLATE}, tokens) as ours:
         ours.shake(0.01)
-        parameters, step = copy_into(model, ours.task), ours.step()
+        parameters, step = copy_into(trl.model, ours.task), ours.step()
         pairs = ours.task.batching.examples(range(len(PAIRS)))
         assert (ours.task.batching.cost(pairs[:1]) < len(pairs[0].ids) - 10) == ours.fast.used == fast_path
-    loss = trl.compute_loss(model.train(), trl.data_collator(list(trl.train_dataset)))
-    assert_agrees(step, loss, parameters, 1e-3)
-    theirs = trl._metrics["train"]
-    assert step.metrics["margin/preference"] == pytest.approx(theirs["rewards/margins"][0], abs=1e-4)
+    assert_agrees(step, trl.compute_loss(trl.model.train(), whole_batch(trl)), parameters, 1e-3)
+    theirs = trl._metrics["train"] if objective == "dpo" else trl._stored_metrics["train"]
+    margin = theirs["log_odds_chosen" if objective == "orpo" else "rewards/margins"][0]
+    assert step.metrics["margin/preference"] == pytest.approx(margin, abs=1e-4)
     assert step.metrics["accuracy/preference"] == pytest.approx(theirs["rewards/accuracies"][0])
+
+
+@pytest.mark.slow
+def test_orpo_can_leave_the_prompt_out_of_its_next_token_loss(job):
+    with (
+        ready(job | {"objective": "orpo", "orpo_prompt_loss": False}) as orpo,
+        ready(job | {"columns": {"completion": "chosen"}}) as chosen,
+    ):
+        assert orpo.step().metrics["loss/next_token"] == pytest.approx(chosen.step().loss)
+
+
+def test_an_answer_that_is_certain_or_missing_has_finite_odds():
+    losses = torch.zeros(1, requires_grad=True)
+    output = ForwardOutput(losses, None, None, [], losses.device)
+    loss = OddsRatio(0.1).sums(output, [Example(0, np.arange(4), np.arange(4))])["loss"]
+    assert loss.isfinite() and torch.autograd.grad(loss, losses)[0].isfinite()
 
 
 def test_the_reference_is_worked_out_once_even_over_a_pause_and_a_longer_run(job, tmp_path):
@@ -110,6 +127,7 @@ def test_the_chosen_answers_can_be_learnt_beside_dpo_or_alone(job, tmp_path):
         (True, {"objective": "sft"}, r"pairs\.jsonl has chosen and rejected .* columns\.completion=chosen"),
         (False, {"objective": "dpo"}, r"chat\.jsonl has answers or text .* Set objective to sft"),
         (True, {"objective": "sft", "dpo_beta": 1}, "dpo_beta applies to objective=dpo, not sft"),
+        (True, {"simpo_gamma": 1}, "the objective is dpo. Set objective=simpo"),
         (True, {"objective": "ppo"}, "objective should be 'auto', 'sft'"),
     ],
 )

@@ -1,0 +1,52 @@
+"""What the objectives for preference pairs share."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from loraworks.data.tokens.examples import CHOSEN, REJECTED, Example
+from loraworks.devices.transfers import to_device
+from loraworks.engine.task import Sums
+from loraworks.fast.forward import ForwardOutput, RequestedOutputs
+from loraworks.formats.stored import Metrics
+from loraworks.tasks.text.objectives.base import Objective
+
+
+class Preference(Objective):
+    """The logistic loss of a margin by which the model prefers each pair's chosen answer."""
+
+    name, weight, needs = "preference", 1.0, RequestedOutputs(losses=True)
+    target_margin = 0.0
+
+    @abstractmethod
+    def margins(self, output: ForwardOutput, pairs: Sequence[Example]) -> torch.Tensor:
+        """Return the chosen answer's reward minus the rejected one's, [pairs]."""
+
+    def count(self, examples: Sequence[Example]) -> int:
+        return len(examples)
+
+    def sums(self, output: ForwardOutput, examples: Sequence[Example]) -> Sums:
+        margins = self.margins(output, examples)
+        loss = -torch.nn.functional.logsigmoid(margins - self.target_margin).sum()
+        return {"loss": loss, "margin": margins.sum(), "right": (margins > 0).sum()}
+
+    def metrics(self, sums: Mapping[str, torch.Tensor], count: int) -> Metrics:
+        return {"margin": float(sums["margin"]) / count, "accuracy": float(sums["right"]) / count}
+
+
+def log_probabilities(output: ForwardOutput, pairs: Sequence[Example], *, per_token: bool) -> torch.Tensor:
+    """Return the log-probabilities of the chosen answers and of the rejected ones, [2, pairs].
+
+    With `per_token`, each is the mean over its answer's tokens. A memory probe's missing side has 0.
+    """
+    sides = [(index, sign, side) for index, pair in enumerate(pairs) for side, sign in pair.sides()]
+    rows = {CHOSEN: 0, REJECTED: 1}  # the third row takes any other side
+    places = np.array([rows.get(sign, 2) * len(pairs) + index for index, sign, _ in sides])
+    totals = output.losses.new_zeros(3 * len(pairs))
+    totals = totals.index_add(0, to_device(places, output.device), -output.losses)
+    if per_token:
+        tokens = np.bincount(places, [side.trained_tokens for _, _, side in sides], 3 * len(pairs))
+        totals = totals / to_device(tokens.clip(1).astype(np.float32), output.device)
+    return totals.view(3, -1)[:2]
