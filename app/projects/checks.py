@@ -12,6 +12,7 @@ from loraworks.data.records.checks import CHECKED_BYTES
 from loraworks.errors import TooLargeError
 from loraworks.hub.modality import is_diffusion_offline, refuse_image_settings, refuse_text_settings
 from loraworks.hub.pinning import check_base_offline
+from loraworks.hub.teacher import teacher_as_base
 from loraworks.ipc.checks import DataCheckRequest
 from loraworks.ipc.job_kinds import TRAIN, JobKind
 from loraworks.spec import Spec
@@ -34,6 +35,11 @@ def check(context: Context, spec: Spec, kind: JobKind = TRAIN, *, stored: Spec |
         check_model_name(spec.base_model)
     if trains:
         check_base_offline(spec)
+    if trains and spec.teacher_model:
+        with teacher_as_base(spec) as teacher:
+            if Path(teacher.base_model).is_absolute():
+                check_model_name(teacher.base_model)
+            check_base_offline(teacher)
     if is_image_job is not None:
         (refuse_text_settings if is_image_job else refuse_image_settings)(spec)
     with context.database.read() as session:

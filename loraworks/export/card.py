@@ -39,6 +39,9 @@ def _facts(spec: Spec, data: PreparedData, exported: ExportedStep) -> str:
         "Name": spec.name,
         "Base model": spec.base_model,
         "Commit of the base": spec.base_model_revision,
+        "Objective": None if spec.objective in ("auto", "sft") else spec.objective,
+        # A folder's path is left out, since the card may be published.
+        "Teacher": spec.teacher_model if spec.teacher_model_revision else None,
         "Data": ", ".join(part.name for part in data.parts),
         "Training sequences": len(data.train),
         "Steps": exported.exported_step,

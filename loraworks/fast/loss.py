@@ -4,7 +4,9 @@ With a frozen head, each chunk's gradient is computed while its logits are at ha
 kept or recomputed. A head that is trained recomputes each chunk in the backward pass.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from transformers import PreTrainedModel
 
 from loraworks.devices.transfers import to_device
 from loraworks.fast.backend import Backend
+from loraworks.fast.forward import OfLogits
 from loraworks.fast.kernels import Kernels, is_likeliest, joined_chunks
 from loraworks.fast.packing import TrainedTokens
 from loraworks.models.adapter import ADAPTER_NAME
@@ -69,9 +72,28 @@ class OutputHead:
         )
 
     def _chunk(self, hidden: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        logits = self.layer(hidden) * self.scale
-        logits = (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
-        return token_losses(logits, targets)
+        return token_losses(self._all_logits(hidden), targets)
+
+    def _all_logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits = self.layer(hidden) if self.scale == 1 else self.layer(hidden) * self.scale
+        return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
+
+    def map_logits(self, hidden: torch.Tensor, function: OfLogits) -> torch.Tensor:
+        """Apply a function to the logits of these hidden states, [rows, hidden], a chunk at a time."""
+
+        def of_chunk(chunk: slice, own: torch.Tensor) -> torch.Tensor:
+            return function(self._all_logits(own).float(), chunk)
+
+        results = []
+        for number, own in enumerate(hidden.split(self.chunk_rows)):
+            work = partial(of_chunk, slice(number * self.chunk_rows, (number + 1) * self.chunk_rows))
+            if not torch.is_grad_enabled():
+                results.append(work(own))
+            elif self.frozen is not None and self.rows is None:
+                results.append(_GradientAtOnce.apply(own, work))
+            else:
+                results.append(checkpoint(work, own, use_reentrant=False, preserve_rng_state=False))
+        return torch.cat(results)
 
 
 def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -88,6 +110,24 @@ def _logits(hidden: torch.Tensor, head: Any) -> torch.Tensor:
     for part, weight in zip(logits.split(_CPU_COLUMNS, 1), head.weight.split(_CPU_COLUMNS), strict=True):
         torch.mm(hidden, weight.T, out=part)
     return logits
+
+
+class _GradientAtOnce(torch.autograd.Function):
+    """Applies a function from each row to a number, with no trained weights. Only its gradient is kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, function: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        with torch.enable_grad():
+            values = function(rows := rows.detach().requires_grad_())
+            ctx.save_for_backward(*torch.autograd.grad(values.sum(), rows))
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        (of_rows,) = ctx.saved_tensors
+        return torch.mul(of_rows, grad[:, None], out=torch.empty_like(of_rows)), None
 
 
 class _ChunkedLoss(torch.autograd.Function):

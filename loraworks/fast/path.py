@@ -16,7 +16,7 @@ from loraworks.data.tokens.examples import Example, sequences_of
 from loraworks.devices.transfers import to_device
 from loraworks.fast.attention import hook
 from loraworks.fast.backend import Backend
-from loraworks.fast.forward import ForwardOutput, RequestedOutputs
+from loraworks.fast.forward import ForwardOutput, OfLogits, RequestedOutputs
 from loraworks.fast.layers import is_adapted
 from loraworks.fast.lora import fuse_lora_layers
 from loraworks.fast.loss import OutputHead, token_losses
@@ -95,7 +95,7 @@ class ForwardPath(ABC):
     def _call_model(self, inputs: dict[str, Any], requested: RequestedOutputs) -> tuple[Any, Any, Any]:
         """Return logits, [rows, vocabulary], hidden states, [rows, width], and router logits, or Nones."""
         inputs = inputs | requested.options() | ({"use_cache": False} if self._kind == "decoder" else {})
-        if requested.losses and not self._head:
+        if (requested.losses or requested.logits) and not self._head:
             output = self.model(**inputs, output_hidden_states=requested.hidden)
             logits = output.logits.flatten(0, 1)
             hidden = output.hidden_states[-1].flatten(0, 1) if requested.hidden else None
@@ -103,6 +103,12 @@ class ForwardPath(ABC):
             output = self._backbone(**inputs)
             logits, hidden = None, output.last_hidden_state.flatten(0, 1)
         return logits, hidden, output.router_logits if requested.routers else None
+
+    def _map_logits(self, logits: Any, hidden: Any, rows: torch.Tensor, function: OfLogits) -> torch.Tensor:
+        if not self._head:
+            return function(logits.index_select(0, rows).float(), slice(None))
+        with self.autocast():
+            return self._head.map_logits(hidden.index_select(0, rows), function)
 
     def _run_padded(
         self, sequences: Sequence[Example], step: int | None, requested: RequestedOutputs
@@ -119,10 +125,11 @@ class ForwardPath(ABC):
                 trained = TrainedTokens.of(zip(range(len(rows)), sequences, rows, strict=True), ids.device)
                 by_token = self._head.losses(hidden, trained)
                 losses, correct = (trained.summed(each, len(sequences)) for each in by_token)
-        if logits is not None:
+        if requested.losses and logits is not None:
             targets, _ = self._padded([each.labels[1:] for each in sequences], width, IGNORED)
             losses, correct = _padded_losses(logits, targets)
-        return ForwardOutput(losses, hidden, routers, rows, ids.device, correct)
+        map_logits = partial(self._map_logits, logits, hidden) if requested.logits else None
+        return ForwardOutput(losses, hidden, routers, rows, ids.device, correct, map_logits)
 
     def _run_encoder_decoder(self, sequences: Sequence[Example], step: int | None) -> ForwardOutput:
         # A memory probe's sequence has no untrained source, so it is cut in half.
@@ -281,11 +288,12 @@ class FastPath(ForwardPath):
         }
         with self.autocast() if self._needs_autocast else nullcontext():
             logits, hidden, routers = self._call_model(inputs, requested)
+            map_logits = partial(self._map_logits, logits, hidden) if requested.logits else None
             if not requested.losses:
-                return ForwardOutput(None, hidden, routers, packed.rows, device)
+                return ForwardOutput(None, hidden, routers, packed.rows, device, None, map_logits)
             if self._head:
                 by_token = self._head.losses(hidden, trained)
             else:
                 by_token = token_losses(logits[trained.rows], trained.targets)
         losses, correct = (trained.summed(each, len(sequences)) for each in by_token)
-        return ForwardOutput(losses, hidden, routers, packed.rows, device, correct)
+        return ForwardOutput(losses, hidden, routers, packed.rows, device, correct, map_logits)

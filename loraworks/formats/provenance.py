@@ -23,6 +23,7 @@ class Origin(Document):
 
     base_model: BaseModelVersion | None  # None for a caller's own module
     hub_datasets: list[DatasetVersion]
+    teacher_model: BaseModelVersion | None = None
 
 
 class Provenance(Origin):

@@ -30,7 +30,7 @@ class JobKind:
     def unread_settings(self) -> tuple[str, ...]:
         """The prefixes of the settings whose paths this kind never opens."""
         return (
-            *(["initial_adapter"] if self.is_follow_up else []),
+            *(["initial_adapter", "teacher_model"] if self.is_follow_up else []),
             *([] if self.reads_datasets else ["dataset", "eval_dataset", "class_dataset"]),
             *([] if self.reads_evaluations else ["evaluations"]),
         )

@@ -13,10 +13,7 @@ class InsufficientMemoryError(DoesNotFitError):
 def insufficient_memory(
     spec: Spec, meter: MemoryMeter, needed: int, why: str, fixes: list[str], *, fp32: bool
 ) -> InsufficientMemoryError:
-    needed = max(needed, meter.budget + MIB)
-    roomy = -(-int(needed * 1.15) // (64 * MIB)) * 64
-    more = f"raise memory_limit, to {roomy}MiB or more" if meter.limited else "use a device with more memory"
-    fixes = [more, *fixes]
+    fixes = list(fixes)
     if spec.num_devices > 1:
         copied = spec.parallelism == "ddp"
         fixes.append("set parallelism=auto, which can shard the base" if copied else "raise num_devices")
@@ -30,9 +27,25 @@ def insufficient_memory(
         fixes.append("set method=lora, which keeps gradients and optimiser state for an adapter alone")
     if fp32:
         fixes.append("set mixed_precision=bf16, which halves weights and activations")
+    return _error(meter, needed, why, fixes, "base_model")
+
+
+def teacher_does_not_fit(spec: Spec, meter: MemoryMeter, needed: int) -> InsufficientMemoryError:
+    fixes = ["set teacher_quantization=4bit"] * (spec.teacher_quantization != "4bit")
+    fixes += ["set mixed_precision=bf16"] * (spec.mixed_precision == "no")
+    return _error(meter, needed, "to run its teacher, which is not sharded", fixes, "teacher_model")
+
+
+def _error(
+    meter: MemoryMeter, needed: int, why: str, fixes: list[str], model: str
+) -> InsufficientMemoryError:
+    needed = max(needed, meter.budget + MIB)
+    roomy = -(-int(needed * 1.15) // (64 * MIB)) * 64
+    more = f"raise memory_limit, to {roomy}MiB or more" if meter.limited else "use a device with more memory"
+    fixes = [more, *fixes, f"use a smaller {model}"]
     error = InsufficientMemoryError(
         f"The job does not fit in memory. It needs about {format_size(needed)} {why}, and "
-        f"{meter.describe_budget()}. To make it fit: {'; or '.join(fixes)}; or use a smaller base_model.",
+        f"{meter.describe_budget()}. To make it fit: {'; or '.join(fixes)}.",
         "memory_limit",
     )
     error.needed = needed

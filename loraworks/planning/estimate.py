@@ -43,6 +43,7 @@ class Workload:
     auto_settings: list[AutoSetting]
     # For a language model: the same with its MLPs in tiles. Its activations can also be offloaded.
     traced_in_tiles: Callable[[list[Any]], Activations] | None = None
+    teacher_bytes: int = 0  # what a teacher takes, before the model that is trained is loaded
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,15 @@ def estimate(spec: Spec, workload: Callable[[torch.dtype], Workload], device_mem
     rate = _SHARE_OF_MATMUL_RATE * matmul_rate(dtype) if kind == "cpu" else _GPU_FLOPS * spec.num_devices
     notes.append(f"The time assumes that the device sustains {rate / 1e12:.3g} TFLOP/s.")
     flops = _flops_per_token(job, micro_batch, checkpointed / alone.layers)
-    peak = sum(parts.values())
+    with_teacher = runtime + job.teacher_bytes if job.teacher_bytes else 0
+    if with_teacher:
+        notes.append(
+            f"Before the first step, the teacher reads the data once, and needs {format_size(with_teacher)}. "
+            "That is not part of the expected time."
+        )
+    peak = max(sum(parts.values()), with_teacher)
     return PlanReport(
-        fits=layout.fits,
+        fits=layout.fits and with_teacher <= budget,
         estimated=True,
         reason=f"This is an estimate, from the model's configuration: {format_size(peak)} at the peak.",
         peak_memory_bytes=peak,

@@ -81,7 +81,7 @@ def load(run: PreparedRun, meter: MemoryMeter, progress: ProgressReporter) -> Lo
 
 
 def _load(run: PreparedRun, meter: MemoryMeter, progress: ProgressReporter) -> LoadedRun:
-    run.builder.fill_cache(run.spec, meter, progress.update)
+    run.builder.fill_cache(run.spec, meter, run.ranks, progress.update)
     task = run.builder.load(run.spec, run.dtype, meter, run.ranks if run.parallelism == "fsdp" else None)
     meter.release()
     progress.update(phase="checking")

@@ -65,6 +65,7 @@ def run_planning(spec: Spec, uploads: Uploads, device_memory: int | None) -> Pla
     ranks = join_ranks(spec)
     with ranks.sharing_errors():
         run = prepare(spec, partial(task_builder, uploads=uploads), ranks, ProgressReporter())
+        run.builder.only_plans = True
         return with_sharding_fallback(run, _load_and_measure)
 
 

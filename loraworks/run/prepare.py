@@ -115,16 +115,16 @@ def _notes_on_settings(spec: Spec, builder: TaskBuilder) -> Iterator[str]:
 def _check_ranks_agree(run: PreparedRun) -> None:
     own = run.spec.model_dump(exclude=set(Spec.fields_with(Tag.PER_MACHINE)))
     own["base_model"] = run.parameter_counts.total  # its path may differ, but its size may not
-    views = run.ranks.all_gather((own, run.builder.fingerprint, run.builder.origin.base_model))
-    main_settings, main_data, main_base = views[0]
-    for rank, (settings, data, base) in enumerate(views):
+    views = run.ranks.all_gather((own, run.builder.fingerprint, run.builder.origin))
+    main_settings, main_data, main_origin = views[0]
+    for rank, (settings, data, origin) in enumerate(views):
         if name := next((name for name, value in main_settings.items() if settings[name] != value), None):
             raise SpecError(f"{name} differs between ranks 0 and {rank}. Give all the same.", name)
-        if _weights_differ(main_base, base):
-            raise SpecError(
-                f"The weights of base_model differ between ranks 0 and {rank}. Give all the same.",
-                "base_model",
-            )
+        for name in ("base_model", "teacher_model"):
+            if _weights_differ(getattr(main_origin, name), getattr(origin, name)):
+                raise SpecError(
+                    f"The weights of {name} differ between ranks 0 and {rank}. Give all the same.", name
+                )
         if data != main_data:
             raise DataError(f"The data differs between ranks 0 and {rank}. Give all the same files.")
 

@@ -7,6 +7,7 @@ from loraworks.engine.checkpoints import Checkpoint, Checkpoints, found_on_main_
 from loraworks.errors import ConflictError
 from loraworks.formats.checkpoint import CheckpointState, RunIdentity
 from loraworks.hub.fingerprint import what_changed
+from loraworks.hub.teacher import about_teacher
 from loraworks.run.prepare import PreparedRun
 from loraworks.spec import Spec
 
@@ -49,6 +50,9 @@ def _what_changed(run: PreparedRun, state: CheckpointState) -> str | None:
     before, now = state.origin.base_model if state.origin else None, run.builder.origin.base_model
     if before and now and (change := what_changed(before, now)):
         return change
+    before, now = state.origin and state.origin.teacher_model, run.builder.origin.teacher_model
+    if before and now and (change := what_changed(before, now)):
+        return about_teacher(change)
     if state.data != run.builder.fingerprint:
         return "the data has changed since it was written"
     if state.totals.step > run.builder.order.total_steps:

@@ -26,7 +26,7 @@ from loraworks.spec.fields import (
     expect,
     refuse_repeats,
 )
-from loraworks.spec.objectives import ObjectiveName, Rows, objectives_for
+from loraworks.spec.objectives import OBJECTIVES, ObjectiveName, Rows, objectives_for
 from loraworks.spec.tags import Tag
 from loraworks.spec.template_kwargs import TemplateKwargs
 
@@ -200,8 +200,9 @@ class DataSpec(SettingsGroup):
     block_size: Annotated[AutoCount, Tag.DECODER] = "auto"
     """Plain text is cut into blocks of this many tokens. `auto` is 1,024, or `max_seq_length` if less."""
     objective: Annotated[ObjectiveName, Tag.TEXT] = "auto"
-    """What the model learns from the data. `auto` is `dpo` for preference pairs, `kto` for answers with a
-    true-or-false label, and otherwise `sft` (supervised fine-tuning). See [Objectives](objectives.md)."""
+    """What the model learns from the data. `auto` is `distill` if there is a `teacher_model`, `dpo` for
+    preference pairs, `kto` for answers with a true-or-false label, and otherwise `sft` (supervised
+    fine-tuning). See [Objectives](objectives.md)."""
     orpo_prompt_loss: Annotated[bool, Tag.DECODER] = True
     """ORPO's next-token loss covers the prompt as well as the chosen answer, as it does in TRL. With `false`,
     it covers only the answer."""
@@ -253,14 +254,19 @@ class DataSpec(SettingsGroup):
     def _check_labels(self) -> None:
         if not self.asks_for_labels():
             return
-        if self.objective not in ("auto", *objectives_for(Rows.LABELLED)):
-            raise FieldError("objective", f"is {self.objective}, but columns.label is for kto. Change one.")
+        if (objective := self.requested_objective()) not in ("auto", *objectives_for(Rows.LABELLED)):
+            raise FieldError("objective", f"is {objective}, but columns.label is for kto. Change one.")
         if self.heads:
             raise FieldError("heads", "cannot go with KTO. A head names its own column of labels.")
         if self.train_on == "all":
             raise FieldError(
                 "train_on", "cannot be all with KTO, which judges the last answer. Leave it out."
             )
+
+    def requested_objective(self) -> str:
+        """Return the objective that the settings ask for, or `auto` if that is left to the data."""
+        implied = (name for name, each in OBJECTIVES.items() if getattr(self, each.required or "", None))
+        return next(implied, "auto") if self.objective == "auto" else self.objective
 
     def asks_for_labels(self) -> bool:
         """Say whether the settings say that each answer has a true-or-false label."""

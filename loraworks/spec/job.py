@@ -32,7 +32,7 @@ from loraworks.spec.fields import (
 from loraworks.spec.foreign_names import hint_for_foreign_name
 from loraworks.spec.graders import Grader
 from loraworks.spec.images import ImageSpec
-from loraworks.spec.objectives import foreign_settings, objectives_with
+from loraworks.spec.objectives import OBJECTIVES, foreign_settings, objectives_with
 from loraworks.spec.tags import Tag
 from loraworks.spec.trackers import TRACKERS, TrackerName
 
@@ -127,6 +127,17 @@ class Spec(ImageSpec):
     """SimPO's beta. An answer's reward is its mean log-probability per token, multiplied by this."""
     simpo_gamma: Annotated[NonNegative, Tag.GENERATIVE] = 0.5
     """The margin by which SimPO wants the chosen answer's reward to exceed the rejected one's."""
+    teacher_model: Annotated[Name | None, Tag.DECODER | Tag.PER_MACHINE] = None
+    """The model to distil from, as a hub id or a folder. It must have the same vocabulary as `base_model`."""
+    teacher_model_revision: Annotated[Revision | None, Tag.DECODER | Tag.PER_MACHINE] = None
+    """The teacher's branch, tag or commit on the hub. It is pinned as `base_model_revision` is."""
+    teacher_quantization: Annotated[Literal["none", "8bit", "4bit"], Tag.DECODER] = "none"
+    """Quantise the teacher's linear layers, so that a larger one fits on a device."""
+    teacher_top_k: Annotated[int, Field(ge=1, le=1024), BeforeValidator(not_bool), Tag.DECODER] = 32
+    """The number of the teacher's likeliest tokens that are cached for each trained token."""
+    distill_temperature: Annotated[float, Field(ge=0.1, le=100), BeforeValidator(not_bool), Tag.DECODER] = 1
+    """Both models' logits are divided by this before they are compared, and the loss is multiplied by its
+    square."""
 
     batch_size: Annotated[AutoCount, Tag.ANY_MODEL] = "auto"
     """The number of examples in an optimiser step, over all devices together, before it is multiplied by
@@ -288,14 +299,18 @@ class Spec(ImageSpec):
 
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
-        if self.objective != "auto" and (name := self.of_another_objective()):
+        if (objective := self.requested_objective()) == "auto":
+            return self
+        if name := self.of_another_objective():
             owners = " or ".join(objectives_with(name))
-            raise FieldError(name, f"applies to objective={owners}, not {self.objective}. Change one.")
+            raise FieldError(name, f"applies to objective={owners}, not {objective}. Change one.")
+        if (name := OBJECTIVES[objective].required) and not getattr(self, name):
+            raise FieldError(name, f"is missing, and objective={objective} needs it.")
         return self
 
     def of_another_objective(self) -> str | None:
         """Return the name of a changed setting that the objective, which is not `auto`, has no use for."""
-        return next(filter(self.differs, foreign_settings(self.objective)), None)
+        return next(filter(self.differs, foreign_settings(self.requested_objective())), None)
 
     @model_validator(mode="after")
     def _check_evaluations(self) -> Self:

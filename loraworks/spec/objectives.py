@@ -24,15 +24,21 @@ class ObjectiveTraits:
     settings: tuple[str, ...] = ()  # those that any objective which does not list them refuses
     models: Tag = Tag.GENERATIVE
     next_token_weight: float = 0.0  # what `auto` stands for
+    required: str | None = None  # a setting that it cannot do without, and that makes `auto` choose it
 
 
-# `objective: auto` takes the first that learns from the data's kind of rows.
+_TEACHER = (
+    *("teacher_model", "teacher_model_revision", "teacher_quantization", "teacher_top_k"),
+    "distill_temperature",
+)
+# Unless a setting asks for one, `objective: auto` takes the first that learns from the data's kind of rows.
 OBJECTIVES = {
     "sft": ObjectiveTraits(None, Rows.ANSWERS, ("heads",), Tag.TEXT, next_token_weight=1.0),
     "dpo": ObjectiveTraits("dpo", Rows.PAIRS, ("dpo_beta",)),
     "orpo": ObjectiveTraits("orpo", Rows.PAIRS, ("orpo_beta", "orpo_prompt_loss"), next_token_weight=1.0),
     "simpo": ObjectiveTraits("simpo", Rows.PAIRS, ("simpo_beta", "simpo_gamma")),
     "kto": ObjectiveTraits("kto", Rows.LABELLED, ("kto_beta", "desirable_weight", "undesirable_weight")),
+    "distill": ObjectiveTraits("distill", Rows.ANSWERS, _TEACHER, Tag.DECODER, required="teacher_model"),
 }
 
 ObjectiveName: Any = Literal[("auto", *OBJECTIVES)]

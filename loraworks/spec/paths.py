@@ -12,7 +12,7 @@ from loraworks.spec import Spec
 HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 HUB_SHORTHANDS = {"wikitext": ("Salesforce/wikitext", "wikitext-2-raw-v1")}
 DATA_CACHE_VARIABLE = "LORAWORKS_DATA_CACHE"
-_MODELS = ("base_model", "base_model_config", "initial_adapter")
+_MODELS = ("base_model", "base_model_config", "initial_adapter", "teacher_model")
 
 
 def default_home() -> Path:

@@ -37,6 +37,7 @@ class TaskBuilder(ABC):
     mean_length: float  # of a training example, in tokens
     parameter_counts: ParameterCounts
     kept_base: KeptBase | None = None  # in a sweep, where `load` may find the weights, and leave them
+    only_plans = False  # if so, no step will follow, and `fill_cache` may leave out what only steps need
 
     @abstractmethod
     def longest_activations(
@@ -44,7 +45,9 @@ class TaskBuilder(ABC):
     ) -> tuple[Activations, int]:
         """Return the activations of the longest example by itself, and its length."""
 
-    def fill_cache(self, spec: ResolvedSpec, meter: MemoryMeter, check_stop: Callable[[], None]) -> None:  # noqa: B027
+    def fill_cache(  # noqa: B027
+        self, spec: ResolvedSpec, meter: MemoryMeter, ranks: Ranks, check_stop: Callable[[], None]
+    ) -> None:
         """Store the outputs of frozen models on disk, so that `load` need not keep those models in memory."""
 
     @abstractmethod

@@ -12,6 +12,7 @@ from loraworks.hub.fingerprint import current_version
 from loraworks.hub.modality import is_diffusion, require_image_packages
 from loraworks.hub.pinning import pin_base
 from loraworks.hub.references import check_revision
+from loraworks.hub.teacher import pin_teacher
 from loraworks.models.bitsandbytes_import import import_bitsandbytes
 from loraworks.planning.estimate import Workload
 from loraworks.spec import Spec
@@ -30,7 +31,8 @@ def task_builder(spec: Spec, uploads: Uploads, resumed: RunIdentity | None = Non
         builder.origin = Origin(base_model=base, hub_datasets=[])
         return builder
     spec, datasets = pin_datasets(spec, uploads, earlier.hub_datasets if earlier else [])
-    origin = Origin(base_model=base, hub_datasets=datasets)
+    spec, teacher = pin_teacher(spec, earlier.teacher_model if earlier else None)
+    origin = Origin(base_model=base, hub_datasets=datasets, teacher_model=teacher)
     if resumed and resumed.auto_settings is None:  # the first release began it
         spec = spec.model_copy(update={"defaults_version": 1})
     return TextTaskBuilder(spec, uploads, origin, resumed)

@@ -37,7 +37,8 @@ def resolve_objective(spec: DataSpec, datasets: Sequence[NamedStats]) -> str:
     """Return the objective that `auto` stands for, or refuse one that cannot learn from these rows."""
     found = _kinds_of_row(spec, datasets)
     likely = Rows.LABELLED if spec.asks_for_labels() else next(iter(found), Rows.ANSWERS)
-    objective = objectives_for(likely)[0] if spec.objective == "auto" else spec.objective
+    if (objective := spec.requested_objective()) == "auto":
+        objective = objectives_for(likely)[0]
     wanted = OBJECTIVES[objective].rows
     for rows, (name, stats) in found.items():
         if rows is not wanted:

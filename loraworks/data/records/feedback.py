@@ -27,7 +27,7 @@ class FeedbackReader:
 
     def __init__(self, spec: DataSpec, converter: RowConverter) -> None:
         self._converter, self._is_required = converter, spec.objective != "sft" and spec.asks_for_labels()
-        self._may_infer = spec.objective == "auto" and not spec.heads and spec.train_on != "all"
+        self._may_infer = spec.requested_objective() == "auto" and not spec.heads and spec.train_on != "all"
 
     def read(self, row: ConvertedRow, counts: Counter[str]) -> None:
         """A column that is read as the label is taken out of the row's unused fields."""

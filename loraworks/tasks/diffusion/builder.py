@@ -107,7 +107,9 @@ class DiffusionTaskBuilder(TaskBuilder):
             notes=[*self.notes, *[decoding] * bool(self.spec.sample_steps)],
         )
 
-    def fill_cache(self, spec: ResolvedSpec, meter: MemoryMeter, check_stop: Callable[[], None]) -> None:
+    def fill_cache(
+        self, spec: ResolvedSpec, meter: MemoryMeter, ranks: Ranks, check_stop: Callable[[], None]
+    ) -> None:
         inputs, data, pipeline = self._inputs, self._data, self._pipeline
         shown = [*data.train, *data.class_images]
         images = [(each, False) for each in (*shown, *data.held_out)]

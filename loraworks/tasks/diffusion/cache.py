@@ -6,23 +6,18 @@ every precision.
 """
 
 import hashlib
-import os
-import secrets
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, save
 
 from loraworks.data.images.prepare import TrainingImage
-from loraworks.data.tokens.cache import forget_unused
+from loraworks.data.tensor_cache import TensorCache, Tensors, is_whole, read_entry, write_entry
 from loraworks.devices.meters import MemoryMeter
-from loraworks.errors import ModelError, StorageError, writing_to
+from loraworks.errors import ModelError
 from loraworks.models.diffusion.components import load_component
 from loraworks.models.diffusion.denoiser import TextEmbeddings, encode_text, token_ids
 from loraworks.models.diffusion.layout import PipelineConfig
@@ -30,21 +25,19 @@ from loraworks.spec.paths import data_cache
 
 FORMAT = 1
 
-Tensors = dict[str, torch.Tensor]
-
 
 class Cache:
     def __init__(self, pipeline: PipelineConfig) -> None:
-        self._pipeline, self._root = pipeline, data_cache() / "images"
+        self._pipeline, self._files = pipeline, TensorCache(data_cache() / "images", FORMAT)
         self._model = hashlib.sha256(pipeline.identity().encode(errors="replace")).hexdigest()
 
     def latent(self, image: TrainingImage, flipped: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the mean and standard deviation, each [channels, height, width], scaled for the UNet."""
-        found = self._read(self._of_image(image, flipped))
+        found = read_entry(self._of_image(image, flipped))
         return found["mean"], found["deviation"]
 
     def text(self, caption: str) -> TextEmbeddings:
-        return TextEmbeddings(**self._read(self._path("text", caption)))
+        return TextEmbeddings(**read_entry(self._path("text", caption)))
 
     def fill_latents(
         self, wanted: Iterable[tuple[TrainingImage, bool]], meter: MemoryMeter, check_stop: Callable[[], None]
@@ -94,16 +87,11 @@ class Cache:
     ) -> int:
         """Compute the missing entries one at a time, so that none depends on the rest of a batch."""
         made = 0
-        with writing_to(self._root):
-            self._root.mkdir(parents=True, exist_ok=True)
-            forget_unused(self._root)
+        with self._files.filling():
             for path, arguments in wanted.items():
                 check_stop()
-                if not _is_whole(path):
-                    content = save({name: t.cpu().contiguous() for name, t in make(*arguments).items()})
-                    partial = path.with_name(f"partial-{secrets.token_hex(8)}")
-                    partial.write_bytes(content)
-                    partial.replace(path)
+                if not is_whole(path):
+                    write_entry(path, make(*arguments))
                     made += 1
         return made
 
@@ -111,22 +99,4 @@ class Cache:
         return self._path("latent", image.digest, image.crop.bucket, flipped)
 
     def _path(self, *key: object) -> Path:
-        digest = hashlib.sha256(ascii((self._model, key)).encode()).hexdigest()[:32]
-        return self._root / f"v{FORMAT}-{digest}.safetensors"
-
-    def _read(self, path: Path) -> Tensors:
-        try:
-            os.utime(path)  # or a job that runs for weeks would have it forgotten
-            return load(path.read_bytes())
-        except (OSError, SafetensorError):
-            raise StorageError(
-                f"{path} was removed or damaged while the job ran. Start it again; it goes on from its last "
-                "checkpoint."
-            ) from None
-
-
-def _is_whole(path: Path) -> bool:
-    with suppress(OSError, SafetensorError), safe_open(path, "numpy"):
-        os.utime(path)
-        return True
-    return False
+        return self._files.path((self._model, key))

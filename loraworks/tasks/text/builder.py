@@ -1,5 +1,6 @@
 """Preparing a language model's data, and then loading the model with its adapter and heads."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -36,6 +37,7 @@ from loraworks.tasks.builder import TaskBuilder
 from loraworks.tasks.defaults import TextJob, text_defaults, with_defaults
 from loraworks.tasks.text.settings import check_model, notes_on_labels, with_loss_weights
 from loraworks.tasks.text.task import text_task
+from loraworks.tasks.text.teacher import TeacherPass, check_teacher
 from loraworks.tasks.text.tracing import expected_parts, trace
 
 
@@ -63,6 +65,26 @@ class TextTaskBuilder(TaskBuilder):
         self.fingerprint, self.order = data.fingerprint, data.order(spec)
         self.training_examples, self.held_out = len(data.train), data.held_out.tolist()
         self.mean_length = float(data.lengths[data.train].mean())
+        self._notes_on_teacher: list[str] = []
+        if spec.teacher_model:
+            check_teacher(spec, data, self._used_examples())
+
+    def _used_examples(self) -> list[int]:
+        return [*self.order.all_examples().tolist(), *self.held_out]
+
+    def fill_cache(
+        self, spec: ResolvedSpec, meter: MemoryMeter, ranks: Ranks, check_stop: Callable[[], None]
+    ) -> None:
+        if not spec.teacher_model:
+            return
+        teacher = TeacherPass(spec, self.data, self._used_examples(), meter, ranks, check_stop)
+        if self.only_plans:
+            self._notes_on_teacher = [
+                f"Before the first step, the teacher reads the data once, in about {teacher.probe():,.0f} s. "
+                "That is not part of the expected time, and is skipped if its logits are in the cache."
+            ]
+        else:
+            teacher.fill_cache()
 
     def longest_activations(
         self, spec: Spec, dtype: torch.dtype, tiled: bool = False
@@ -92,7 +114,7 @@ class TextTaskBuilder(TaskBuilder):
             key = spec.base_reference, self.origin.base_model, meter.device, weight_dtype
             joins = spec.fast_path, spec.dropout > 0, spec.use_dora, spec.target_modules
             base = meter.within_limit(partial(kept.model, (key, joins), load) if kept else load)
-        notes: list[str] = []
+        notes = list(self._notes_on_teacher)
         text_model = meter.within_limit(lambda: self._with_adapter_and_heads(spec, base, dtype, notes))
         dropout = text_model.plain.dropout
         if spec.fast_path and joins_projections(dropout.drops, dropout.hashed):

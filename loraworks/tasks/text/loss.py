@@ -38,6 +38,7 @@ class TextLoss(Loss):
             losses=any(each.losses for each in needs),
             hidden=any(each.hidden for each in needs),
             routers=any(each.routers for each in needs),
+            logits=any(each.logits for each in needs),
         )
 
     def counts(self, examples: Sequence[Example]) -> dict[str, int]:

@@ -43,6 +43,14 @@ def check_model(spec: Spec, config: PreTrainedConfig) -> CheckedModel:
     return CheckedModel(spec, counts, notes)
 
 
+def frozen_weight_bytes(spec: Spec, config: PreTrainedConfig, dtype: torch.dtype) -> int:
+    """Return the memory that the base takes with no adapter."""
+    spec, _ = with_stored_quantization(spec, stored := stored_quantization(config.to_dict()))
+    base = meta_model(spec.base_reference, config).requires_grad_(False)
+    counts = ParameterCounts.of(base, quantizable=_count_quantizable(base, stored))
+    return counts.bytes_by_part(spec, dtype)["weights"]
+
+
 def _check_architecture(spec: Spec, config: PreTrainedConfig) -> None:
     kind = architecture(config)
     model = f"{spec.base_model}, which is an {kind.replace('_', '-')}"
@@ -51,8 +59,10 @@ def _check_architecture(spec: Spec, config: PreTrainedConfig) -> None:
     refused += (
         ["next_token_weight"] if kind == "encoder" and spec.next_token_weight not in ("auto", 0) else []
     )
-    if spec.objective != "auto" and Tag[kind.upper()] not in OBJECTIVES[spec.objective].models:
-        raise SpecError(f"objective={spec.objective} does not apply to {model}. Use a decoder.", "objective")
+    if (objective := spec.requested_objective()) != "auto" and Tag[kind.upper()] not in OBJECTIVES[
+        objective
+    ].models:
+        raise SpecError(f"objective={objective} does not apply to {model}. Use a decoder.", "objective")
     for name in refused:
         raise SpecError(f"{name} does not apply to {model}. Leave it out, or use a decoder.", name)
     if spec.router_loss_weight not in ("auto", 0) and not _has_balance_loss(config):

@@ -22,6 +22,7 @@ from loraworks.models.adapter import attach_adapter
 from loraworks.models.base import layers_of, meta_model
 from loraworks.models.dropout import DropoutContext, seed_dropout
 from loraworks.spec import Spec
+from loraworks.tasks.text.teacher_logits import log_probabilities_of
 
 log = logging.getLogger(__name__)
 
@@ -78,11 +79,7 @@ def _trace(
     for layer in layers_of(base):
         layer.register_forward_hook(lambda *_: totals.append(counter.now))
     with AttentionAsFlash(), counter:
-        is_encoder = architecture(config) == "encoder"
-        output = path.run(
-            sequences_of(examples), 0, RequestedOutputs(losses=not is_encoder, hidden=is_encoder)
-        )
-        (output.hidden if is_encoder else output.losses).sum().backward()
+        _like_the_loss(spec, config, path, sequences_of(examples)).sum().backward()
 
     by_kind = _kept_by_kind(traced_kinds, totals)
     kept = int(mean(by_kind[kind] for kind in kinds))
@@ -94,6 +91,23 @@ def _trace(
         joined = path.workspace.matrices.nbytes() // len(traced_kinds)
         temporary += (len(kinds) - len(traced_kinds)) * (joined + max(0, joined - layer_input))
     return Activations(len(kinds), kept, layer_input, temporary, traced=True)
+
+
+def _like_the_loss(
+    spec: Spec, config: PreTrainedConfig, path: ForwardPath, sequences: list[Example]
+) -> torch.Tensor:
+    """Run a forward pass that keeps what the job's loss would."""
+    if architecture(config) == "encoder":
+        return path.run(sequences, 0, RequestedOutputs(losses=False, hidden=True)).hidden
+    if not spec.teacher_model:
+        return path.run(sequences, 0, RequestedOutputs()).losses
+
+    def like_distillation(logits: torch.Tensor, _: slice) -> torch.Tensor:
+        tokens = logits.new_zeros(len(logits), 1, dtype=torch.long)
+        return log_probabilities_of(tokens, logits / spec.distill_temperature).sum(1)
+
+    output = path.run(sequences, 0, RequestedOutputs(losses=False, logits=True))
+    return output.map_logits(output.predicting_rows(sequences), like_distillation)
 
 
 def _kind(layer: torch.nn.Module) -> LayerKind:

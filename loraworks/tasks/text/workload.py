@@ -17,6 +17,7 @@ from loraworks.planning.estimate import Workload
 from loraworks.spec import Spec
 from loraworks.tasks.defaults import TextJob, text_defaults, with_defaults
 from loraworks.tasks.text.settings import check_model
+from loraworks.tasks.text.teacher import teacher_bytes
 from loraworks.tasks.text.tracing import expected_parts, trace
 
 _ASSUMED_LENGTH, _ASSUMED_PER_STEP = 2048, 8
@@ -49,6 +50,7 @@ def text_workload(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Workload:
         notes=notes,
         auto_settings=auto_settings,
         traced_in_tiles=lambda micro_batch: trace(spec, config, dtype, micro_batch, parts, tiled=True),
+        teacher_bytes=sum(teacher_bytes(spec, dtype, len(worst[0].ids))) if spec.teacher_model else 0,
     )
 
 
