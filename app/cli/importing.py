@@ -9,7 +9,7 @@ import typer
 from app.cli.options import AsJson
 from loraworks.importing.configs import import_config
 from loraworks.importing.files import read_foreign_config, with_local_paths
-from loraworks.importing.schemas import ImportedConfig, NoteKind, Trainer
+from loraworks.importing.schemas import ImportedConfig, NoteKind, Trainer, TrlObjective
 
 cli = typer.Typer()
 
@@ -36,10 +36,14 @@ def import_(
     dataset_info: Annotated[
         Path | None, typer.Option(help="LlamaFactory's dataset_info.json, if it is not in dataset_dir.")
     ] = None,
+    objective: Annotated[
+        TrlObjective | None,
+        typer.Option(help="What a config for TRL trains. By default, its settings decide."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Translate a config for Axolotl, LlamaFactory or TRL. Prints YAML, and its notes on stderr."""
-    imported = import_config(read_foreign_config(config, trainer, devices, dataset_info))
+    imported = import_config(read_foreign_config(config, trainer, devices, dataset_info, objective))
     imported = with_local_paths(imported, config)
     if as_json:
         print(imported.model_dump_json(indent=2))

@@ -32,7 +32,7 @@ from loraworks.errors import (
 )
 from loraworks.formats import outputs
 from loraworks.importing.files import read_foreign_config, with_local_paths
-from loraworks.importing.schemas import ImportedConfig, Trainer
+from loraworks.importing.schemas import ImportedConfig, Trainer, TrlObjective
 from loraworks.publishing.contents import choose_artifact
 from loraworks.spec import Spec
 from loraworks.spec.export import DEFAULT_QUANTIZATION, ExportFormat, GgufQuantization
@@ -117,10 +117,11 @@ class Client(SweepCalls):
         trainer: Trainer | None = None,
         devices: int = 1,
         dataset_info: str | os.PathLike[str] | None = None,
+        objective: TrlObjective | None = None,
     ) -> ImportedConfig:
         """Translate a config for Axolotl, LlamaFactory or TRL. Pass the result's `spec` to `create`."""
         file, info = Path(path).expanduser(), Path(dataset_info).expanduser() if dataset_info else None
-        body = read_foreign_config(file, trainer, devices, info).model_dump()
+        body = read_foreign_config(file, trainer, devices, info, objective).model_dump()
         return with_local_paths(ImportedConfig(**self.request("POST", "/config-imports", json=body)), file)
 
     def create(self, spec: Spec | Mapping[str, Any] | None = None, /, **settings: Any) -> Project:

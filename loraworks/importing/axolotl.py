@@ -17,9 +17,9 @@ from loraworks.importing.translation import Scalar, Section, Translation
 
 _OVERLONG = {"drop": "drop", "truncate": "truncate", "raise": "error"}
 _TRACKERS = {"wandb": "wandb_project use_wandb", "mlflow": "use_mlflow", "tensorboard": "use_tensorboard"}
-# The prompt's column in each of the built-in DPO formats.
-_DPO_PROMPTS = {"intel": "question", "icr": "input", "prompt_pairs": "prompt", "ultra": "prompt"}
-_DPO_PROMPTS_DETECTED = ("argilla", "argilla_chat", "nectar", "default")
+# The prompt's column in each of the built-in formats for `rl`.
+_RL_PROMPTS = {"intel": "question", "icr": "input", "prompt_pairs": "prompt", "ultra": "prompt"}
+_RL_PROMPTS_DETECTED = ("argilla", "argilla_chat", "nectar", "default")
 
 
 def translate(job: Translation) -> None:
@@ -30,6 +30,7 @@ def translate(job: Translation) -> None:
         raise source.error("adapter", "should be lora, qlora, or blank for full fine-tuning.")
     job.set("method", "lora" if adapter else "full", "adapter")
     shared.copy_renamed(job)
+    shared.set_simpo_defaults(job, "rl_beta", next_token_weight=1)
     shared.set_adapter_defaults(job, rank=8, alpha=8, dropout=0)
     _set_target_modules(job)
     bits = 4 if adapter == "qlora" else shared.flagged_bits(job)
@@ -61,16 +62,21 @@ def translate(job: Translation) -> None:
 
 def _set_objective(job: Translation) -> None:
     source = job.source
-    for name, supported in {"rl": ("dpo",), "dpo_loss_type": ("sigmoid",)}.items():
+    for name, supported in {"rl": ("dpo", "kto", "orpo", "simpo"), "dpo_loss_type": ("sigmoid",)}.items():
         if any(value not in supported for value in source.get_list(name)):
             shared.refuse_objective(job, name, source.get_list(name)[0])
-        source.note_if_set("not_needed", name, "DPO is used whenever the data has preference pairs.")
-    for name in ("reward_model", "process_reward_model", "kd_trainer"):
+    for name in ("reward_model", "process_reward_model"):
         if source.get(name, bool):
             shared.refuse_objective(job, name, "true")
-    job.is_dpo = "rl" in source
-    if job.is_dpo and "beta" in (trl := source.child("trl")):
-        job.set("dpo_beta", trl.get("beta", float), "beta", trl)
+    if source.get("kd_trainer", bool):
+        raise source.error(
+            "kd_trainer",
+            "takes the teacher's log-probabilities from the data or from a server, which cannot be imported. "
+            "Import the config without it, and then set teacher_model.",
+        )
+    shared.set_objective(job, [*source.get_list("rl"), "sft"][0], "rl dpo_loss_type")
+    if job.judges_answers and "beta" in (trl := source.child("trl")):
+        job.set(f"{job.objective}_beta", trl.get("beta", float), "beta", trl)
 
 
 def _set_target_modules(job: Translation) -> None:
@@ -195,8 +201,8 @@ def _set_format(job: Translation, entry: DatasetEntry, all_alpaca: bool) -> None
     _set_template(job, section)
     if isinstance(kind, dict):
         _set_custom_format(job, entry, section.child("type"))
-    elif job.is_dpo and kind:
-        _set_dpo_format(job, entry, kind)
+    elif job.judges_answers and kind:
+        _set_rl_format(job, entry, kind)
     elif all_alpaca:
         chat_templates.set_template(job, chat_templates.ALPACA, section, "type")
         section.note("different", "type", "A row's input follows its instruction with no Input heading.")
@@ -213,15 +219,15 @@ def _set_format(job: Translation, entry: DatasetEntry, all_alpaca: bool) -> None
         section.note("different", "type", f"{message} See the result with `loraworks data`.")
 
 
-def _set_dpo_format(job: Translation, entry: DatasetEntry, kind: str) -> None:
+def _set_rl_format(job: Translation, entry: DatasetEntry, kind: str) -> None:
     section = entry.section
     template, _, layout = kind.partition(".")
-    if layout in _DPO_PROMPTS:
-        entry.columns |= {"prompt": _DPO_PROMPTS[layout], "chosen": "chosen", "rejected": "rejected"}
+    if layout in _RL_PROMPTS:
+        entry.columns |= {"prompt": _RL_PROMPTS[layout]} | {part: part for part in _answer_parts(job)}
     entry.copy_columns({"field_messages": "prompt", "field_chosen": "chosen", "field_rejected": "rejected"})
     if template == "chat_template":
         section.note("not_needed", "type", "This shape is recognised from the data.")
-    elif layout in (*_DPO_PROMPTS, *_DPO_PROMPTS_DETECTED):
+    elif layout in (*_RL_PROMPTS, *_RL_PROMPTS_DETECTED):
         chat_templates.set_named_template(job, template, section, "type")
     else:
         section.note(
@@ -229,11 +235,15 @@ def _set_dpo_format(job: Translation, entry: DatasetEntry, kind: str) -> None:
         )
 
 
+def _answer_parts(job: Translation) -> tuple[str, ...]:
+    return ("chosen", "rejected") if job.has_pairs else ("completion", "label")
+
+
 def _set_custom_format(job: Translation, entry: DatasetEntry, custom: Section) -> None:
     """Translate a `type` that names its own columns and format strings."""
     entry.copy_columns({"field_system": "system"}, custom)
-    if job.is_dpo:
-        entry.copy_columns({f"field_{part}": part for part in ("prompt", "chosen", "rejected")}, custom)
+    if job.judges_answers:
+        entry.copy_columns({f"field_{part}": part for part in ("prompt", *_answer_parts(job))}, custom)
     else:
         entry.columns |= {"prompt": "instruction", "completion": "output"}
         parts = {"field_instruction": "prompt", "field_input": "input", "field_output": "completion"}

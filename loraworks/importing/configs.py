@@ -25,6 +25,8 @@ def import_config(request: ForeignConfig) -> ImportedConfig:
     """Translate a config. This reads no file, so the spec's paths are as the config wrote them."""
     values = parse_config(request.config, "The config")
     trainer = request.trainer or _trainer_of(values)
+    if request.objective and trainer != "trl":
+        raise SpecError(f"A config for {trainer} names its own objective. Leave objective out.", "objective")
     job = Translation(values, request.devices)
     match trainer:
         case "axolotl":
@@ -32,7 +34,7 @@ def import_config(request: ForeignConfig) -> ImportedConfig:
         case "llamafactory":
             llamafactory.translate(job, request)
         case "trl":
-            trl.translate(job)
+            trl.translate(job, request.objective)
     job.source.note_the_rest()
     _check(job)
     spec = {name: job.spec[name] for name in Spec.model_fields if name in job.spec}

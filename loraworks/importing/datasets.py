@@ -52,7 +52,7 @@ class DatasetEntry:
 def readable_keys(job: Translation) -> dict[str, Sequence[str]]:
     """Return the keys under which a message's role and its content are found."""
     # A preference pair's answer may be a lone message, which is told from other objects by its role's key.
-    return {"role": ("role", "from") if job.is_dpo else ROLE_KEYS, "content": CONTENT_KEYS}
+    return {"role": ("role", "from") if job.has_pairs else ROLE_KEYS, "content": CONTENT_KEYS}
 
 
 def check_message_key(section: Section, name: str, usual: Sequence[str]) -> None:

@@ -7,17 +7,28 @@ from pydantic import ValidationError
 from loraworks.errors import SpecError
 from loraworks.importing.configs import parse_config
 from loraworks.importing.llamafactory import DATASET_INFO, DEFAULT_DATASET_DIR
-from loraworks.importing.schemas import MAX_DATASET_INFO_CHARS, ForeignConfig, ImportedConfig, Trainer
+from loraworks.importing.schemas import (
+    MAX_DATASET_INFO_CHARS,
+    ForeignConfig,
+    ImportedConfig,
+    Trainer,
+    TrlObjective,
+)
 from loraworks.spec import spec_error
 from loraworks.spec.paths import exists, map_paths
 from loraworks.system.encodings import detect_encoding
 
 
 def read_foreign_config(
-    path: Path, trainer: Trainer | None = None, devices: int = 1, dataset_info: Path | None = None
+    path: Path,
+    trainer: Trainer | None = None,
+    devices: int = 1,
+    dataset_info: Path | None = None,
+    objective: TrlObjective | None = None,
 ) -> ForeignConfig:
     """Read a config. If it names LlamaFactory datasets, read their `dataset_info.json` too."""
     fields: dict[str, object] = {"config": (text := _read(path)), "trainer": trainer, "devices": devices}
+    fields["objective"] = objective
     values = parse_config(text, str(path))
     if dataset_info is None and "dataset" in values:
         folder = str(values.get("dataset_dir") or DEFAULT_DATASET_DIR)

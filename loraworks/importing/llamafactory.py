@@ -20,6 +20,7 @@ from loraworks.importing.translation import Section, Translation
 DATASET_INFO = "dataset_info.json"
 DEFAULT_DATASET_DIR = "data"
 
+_PAIR_LOSSES = {"sigmoid": "dpo", "orpo": "orpo", "simpo": "simpo"}
 _ROLE_TAGS = {
     "user_tag": "user",
     "assistant_tag": "assistant",
@@ -44,6 +45,7 @@ def translate(job: Translation, request: ForeignConfig) -> None:
         )
     source.note_if_set("not_needed", "create_new_adapter", "It changes nothing in this config.")
     shared.copy_renamed(job)
+    shared.set_simpo_defaults(job, "pref_beta", next_token_weight=0)
     shared.set_adapter_defaults(job, rank=8, alpha=None, dropout=0)
     all_modules = [] if adapters else ["all"]
     shared.set_target_modules(job, source.get_list("lora_target") or all_modules, "lora_target")
@@ -70,12 +72,18 @@ def translate(job: Translation, request: ForeignConfig) -> None:
 def _set_objective(job: Translation) -> str:
     source = job.source
     stage: str = source.get("stage", str, "sft")
-    if stage not in ("sft", "dpo", "pt"):
+    if stage not in ("sft", "dpo", "kto", "pt"):
         shared.refuse_objective(job, "stage", stage)
-    job.is_dpo = stage == "dpo"
-    if job.is_dpo and (loss := source.get("pref_loss", str, "sigmoid")) != "sigmoid":
-        shared.refuse_objective(job, "pref_loss", loss)
-    source.note_if_set("not_needed", "stage pref_loss", "The loss follows from the shape of the data.")
+    objective = "kto" if stage == "kto" else "sft"
+    if stage == "dpo":
+        if (loss := source.get("pref_loss", str, "sigmoid")) not in _PAIR_LOSSES:
+            shared.refuse_objective(job, "pref_loss", loss)
+        objective = _PAIR_LOSSES[loss]
+    shared.set_objective(job, objective, "stage pref_loss")
+    if objective == "orpo":
+        job.set("orpo_prompt_loss", False, "pref_loss")
+        message = "The next-token loss is a mean over a step's tokens, and not a mean of each answer's mean."
+        source.note("different", "pref_loss", message)
     return stage
 
 
@@ -143,7 +151,7 @@ def _entry(job: Translation, name: str, description: dict[str, Any], folder: str
 
 def _set_columns(job: Translation, entry: DatasetEntry, stage: str) -> None:
     section = entry.section
-    if section.get("ranking", bool, False) != job.is_dpo:
+    if section.get("ranking", bool, False) != job.has_pairs:
         raise section.error("ranking", "must be true for the dpo stage, and only for that stage.")
     section.note_if_set("not_needed", "ranking formatting", "The columns decide the shape.")
     named = section.child("columns")
@@ -155,7 +163,7 @@ def _set_columns(job: Translation, entry: DatasetEntry, stage: str) -> None:
         entry.copy_columns({"prompt": "text"}, named)
         return
     if section.get("formatting", str, "alpaca") != "alpaca":
-        entry.copy_columns({"messages": "prompt" if job.is_dpo else "messages"}, named)
+        entry.copy_columns({"messages": "prompt" if job.has_pairs else "messages"}, named)
         _set_tags(job, section.child("tags"))
     else:
         parts = {"prompt": "prompt", "query": "input", "response": "completion", "history": "history"}
@@ -167,6 +175,10 @@ def _set_columns(job: Translation, entry: DatasetEntry, stage: str) -> None:
                 "different", "formatting", "An input follows its prompt after two line breaks, not one."
             )
     entry.copy_columns({name: name for name in ("system", "tools", "chosen", "rejected")}, named)
+    if stage == "kto":
+        entry.copy_columns({"kto_tag": "label"}, named)
+    else:
+        named.note_if_set("not_needed", "kto_tag", "Only the kto stage reads it.")
 
 
 def _set_tags(job: Translation, tags: Section) -> None:

@@ -9,6 +9,7 @@ MAX_CONFIG_CHARS = 100_000
 MAX_DATASET_INFO_CHARS = 500_000
 
 Trainer = Literal["axolotl", "llamafactory", "trl"]
+TrlObjective = Literal["sft", "dpo", "kto", "orpo", "simpo", "distill"]
 NoteKind = Literal["translated", "not_needed", "different", "unsupported"]
 
 
@@ -21,6 +22,8 @@ class ForeignConfig(BaseModel):
     """The text of the config, in YAML or JSON."""
     trainer: Trainer | None = None
     """The trainer that it was written for. By default, its settings' names decide."""
+    objective: TrlObjective | None = None
+    """What a config for TRL trains, since it does not name its trainer. By default, its settings decide."""
     devices: Annotated[int, Field(ge=1, le=1024)] = 1
     """The number of GPUs that it ran on, which multiplies its batch size."""
     dataset_info: Annotated[str, Field(max_length=MAX_DATASET_INFO_CHARS)] | None = None

@@ -6,16 +6,19 @@ from pydantic import Field
 
 from loraworks.importing.translation import Scalar, Translation
 from loraworks.spec import Spec, Tag, foreign_names
+from loraworks.spec.objectives import foreign_settings
 from loraworks.spec.trackers import TRACKERS
 
 _Count = Annotated[int, Field(ge=1)]
 _Amount = Annotated[float, Field(ge=0)]
 _WHOLE_NUMBERS = ("rank", "max_seq_length", "save_total_limit", "seed")
 _NUMBERS = (
-    *("alpha", "dropout", "lora_plus_ratio", "dpo_beta", "next_token_weight", "router_loss_weight"),
+    *("alpha", "dropout", "lora_plus_ratio", "next_token_weight", "router_loss_weight"),
+    *("dpo_beta", "orpo_beta", "simpo_gamma", "desirable_weight", "undesirable_weight"),
     *("num_epochs", "learning_rate", "modules_learning_rate", "weight_decay", "epsilon", "max_grad_norm"),
 )
-_DPO_ONLY = ("dpo_beta", "next_token_weight")
+# The objectives in which each name for the next-token loss's weight has an effect.
+_NEXT_TOKEN_WEIGHTS = {"rpo_alpha": "dpo", "cpo_alpha": "simpo", "pref_ftx": "dpo kto orpo simpo"}
 _SCHEDULES = {
     "cosine": "cosine",
     "linear": "linear",
@@ -29,8 +32,27 @@ _ADAMW_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_
 def refuse_objective(job: Translation, name: str, value: object) -> None:
     """Refuse a config for a kind of training that its translation would silently replace with another."""
     raise job.source.error(
-        name, f"is {str(value)[:40]}, but only supervised fine-tuning and standard DPO can be imported."
+        name,
+        f"is {str(value)[:40]}, but only supervised fine-tuning, standard DPO, KTO, ORPO, SimPO and "
+        "distillation on the data's own answers can be imported.",
     )
+
+
+def set_objective(job: Translation, objective: str, names: str) -> None:
+    """Set the objective, which `names` gave. Two of them follow from the data, and need no setting."""
+    job.objective = objective
+    if objective in ("sft", "dpo"):
+        job.source.note_if_set("not_needed", names, "The objective follows from the shape of the data.")
+    else:
+        job.set("objective", objective, names)
+
+
+def set_simpo_defaults(job: Translation, beta_name: str, next_token_weight: float) -> None:
+    """Write out SimPO's defaults, which the other trainers share with their other losses for pairs."""
+    if job.objective == "simpo":
+        job.set_default("simpo_beta", 0.1, beta_name)
+        if next_token_weight:
+            job.set_default("next_token_weight", next_token_weight, "cpo_alpha")
 
 
 def copy_renamed(job: Translation) -> None:
@@ -41,10 +63,18 @@ def copy_renamed(job: Translation) -> None:
             continue
         kind = int if ours in _WHOLE_NUMBERS else float if ours in _NUMBERS else Scalar | list[str]
         value: Any = source.get(name, kind)
+        if ours == "dpo_beta" and job.judges_answers:  # the others have one beta for every objective
+            ours = f"{job.objective}_beta"
         if ours in lora_only and job.spec["method"] == "full":
             source.note("not_needed", name, "Full fine-tuning has no adapter.")
-        elif ours in _DPO_ONLY and not job.is_dpo:
-            source.note("not_needed", name, "It applies only to DPO.")
+        elif name == "beta" and job.objective == "distill":
+            continue  # it means something else there
+        elif ours in foreign_settings(job.objective) or job.objective not in _NEXT_TOKEN_WEIGHTS.get(
+            name, job.objective
+        ):
+            source.note("not_needed", name, f"It does not apply to {job.objective}.")
+        elif name == "pref_ftx" and job.objective == "orpo":  # which adds to ORPO's own next-token loss
+            job.set(ours, 1 + value, name)
         elif job.spec.get(ours, value) != value:
             raise source.error(name, f"contradicts another setting that also means {ours}. Keep one.")
         else:
@@ -99,22 +129,22 @@ def set_batch(
     accumulation = source.get("gradient_accumulation_steps", _Count, 1)
     flags = [source.get(each, bool) for each in packing.split()]
     is_packed = any(flags) or (packs_by_default and flags[0] is None)
-    if is_packed and not job.is_dpo:
+    if is_packed and not job.judges_answers:
         length = job.spec["max_seq_length"]
         why = f", from {rows * accumulation} packed rows of {length} tokens on {job.devices} device(s)"
         names = f"{name} gradient_accumulation_steps {packing}"
         job.set("batch_tokens", rows * accumulation * length, names, why=why)
         return
     if is_packed:
-        source.note_if_set("not_needed", packing, "Preference pairs are not packed.")
+        source.note_if_set("not_needed", packing, "Only supervised fine-tuning is packed there.")
     job.set("batch_size", rows, name, why=f", for {job.devices} device(s)")
     if "gradient_accumulation_steps" in source:
         job.set("gradient_accumulation_steps", accumulation, "gradient_accumulation_steps")
 
 
 def set_train_on(job: Translation, turns: str, names: str) -> None:
-    if job.is_dpo:
-        job.source.note_if_set("not_needed", names, "DPO compares only the answers.")
+    if job.judges_answers:
+        job.source.note_if_set("not_needed", names, "The objective decides which tokens are trained.")
     elif turns != "assistant" or any(name in job.source for name in names.split()):
         job.set("train_on", turns, names)
 

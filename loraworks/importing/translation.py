@@ -10,6 +10,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from loraworks.errors import SpecError
 from loraworks.importing.schemas import ImportNote, NoteKind
 from loraworks.spec import foreign_names
+from loraworks.spec.objectives import OBJECTIVES, Rows
 
 Scalar = bool | int | float | str
 _OFF: tuple[object, ...] = (False, "", "none", [], {})
@@ -118,7 +119,16 @@ class Translation:
         self.spec: dict[str, Any] = {}
         self.notes: list[ImportNote] = []
         self.source = Section(values, self.notes)
-        self.is_dpo = False
+        self.objective = "sft"
+
+    @property
+    def has_pairs(self) -> bool:
+        return OBJECTIVES[self.objective].rows is Rows.PAIRS
+
+    @property
+    def judges_answers(self) -> bool:
+        """Whether the data says which answers are better, and is not imitated as it is."""
+        return OBJECTIVES[self.objective].rows is not Rows.ANSWERS
 
     def set(
         self, ours: str, value: object, names: str, section: Section | None = None, why: str = ""

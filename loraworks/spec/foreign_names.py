@@ -27,7 +27,13 @@ RENAMED = _by_name(
         "train_biases": "bias",
         "initial_adapter": "lora_model_dir adapter_name_or_path",
         "dpo_beta": "dpo_beta rl_beta pref_beta beta",
-        "next_token_weight": "rpo_alpha pref_ftx",
+        "orpo_beta": "orpo_alpha",
+        "simpo_gamma": "simpo_gamma",
+        "desirable_weight": "desirable_weight kto_desirable_weight kto_chosen_weight",
+        "undesirable_weight": "undesirable_weight kto_undesirable_weight kto_rejected_weight",
+        "teacher_model": "teacher_model_name_or_path",
+        "teacher_model_revision": "teacher_model_revision",
+        "next_token_weight": "rpo_alpha pref_ftx cpo_alpha",
         "router_loss_weight": "router_aux_loss_coef moe_aux_loss_coef",
         "num_epochs": "num_epochs num_train_epochs",
         "learning_rate": "learning_rate",
@@ -46,6 +52,7 @@ RENAMED = _by_name(
 # Our setting, and the names of those whose values have to be converted for it.
 CONVERTED = _by_name(
     {
+        "objective": "rl stage pref_loss loss_type",
         "method": "adapter finetuning_type use_peft",
         "quantization": "load_in_4bit load_in_8bit quantization_bit quantization_config",
         "target_modules": "lora_target_modules lora_target lora_target_linear",
@@ -99,7 +106,7 @@ _NOT_NEEDED = _by_name(
         "Each tracker and the hub read their own environment variables": "wandb_* mlflow_* hf_hub_token "
         "hub_token hf_use_auth_token",
         "A model's own code is never run, so transformers must support the model": "trust_remote_code",
-        "DPO's reference is the model before training, and takes no extra memory": "precompute_ref_*",
+        "The reference is the model before training, and takes no extra memory": "precompute_ref_*",
     }
 )
 
@@ -124,7 +131,7 @@ _UNSUPPORTED = _by_name(
         "Single layers cannot be frozen. Choose what is adapted with target_modules": "freeze_trainable_* "
         "unfrozen_parameters *layers_to_transform",
         "The loss has no label smoothing": "*label_smoothing*",
-        "DPO's reference is always the model as it was before training": "ref_model* sync_ref_model",
+        "The reference is always the model as it was before training": "ref_model* sync_ref_model",
         "The prompt and the answer have one limit together, max_seq_length": "max_prompt_len* "
         "max_completion_length",
         "Plugins are not run": "plugins",

@@ -61,6 +61,10 @@ DATASET_INFO = {
         "columns": {"messages": "conversations"},
         "tags": {"role_tag": "from", "content_tag": "value", "user_tag": "guest", "assistant_tag": "desk"},
     },
+    "votes": {
+        "file_name": "votes.jsonl",
+        "columns": {"prompt": "question", "response": "completion", "kto_tag": "liked"},
+    },
     "pairs": {
         "file_name": "pairs.jsonl",
         "ranking": True,
@@ -80,6 +84,7 @@ def save(folder, config, model):
         "chat": [
             {"conversations": [{"from": "guest", "value": q}, {"from": "desk", "value": a}]} for q, a in PAIRS
         ],
+        "votes": [{"question": q, "completion": a, "liked": n % 2 == 0} for n, (q, a) in enumerate(PAIRS)],
         "pairs": [{"question": q, "chosen": a, "rejected": "no"} for q, a in PAIRS],
     }
     for name, each in rows.items():

@@ -11,6 +11,7 @@ from tests.importing.configs import DATASET_INFO
 
 AXOLOTL = "base_model: a/b\nadapter: lora\ndatasets: [{path: a.jsonl}]\n"
 FACTORY = "model_name_or_path: a/b\ndataset: alpaca\n"
+PAIRS = "model_name_or_path: a/b\ndataset: pairs\nstage: dpo\n"
 TRL = "model_name_or_path: a/b\ndataset_name: c/d\n"
 
 
@@ -32,6 +33,33 @@ def imported(config, **options):
         (TRL, {"method": "full", "dataset_name": "c/d", "learning_rate": 2e-5, "max_seq_length": 1024}),
         (TRL + "use_peft: true\nbeta: 0.1", {"rank": 16, "dropout": 0.05, "learning_rate": 1e-6}),
         (TRL + "r: 4\ncompletion_only_loss: false", {"rank": 4, "alpha": 8, "train_on": "all"}),
+        (
+            AXOLOTL + "rl: kto\nrl_beta: 0.5\nkto_undesirable_weight: 2",
+            {"kto_beta": 0.5, "undesirable_weight": 2},
+        ),
+        (
+            AXOLOTL + "rl: orpo\norpo_alpha: 0.2",
+            {"objective": "orpo", "orpo_beta": 0.2, "orpo_prompt_loss": True},
+        ),
+        (
+            AXOLOTL + "rl: simpo\nsimpo_gamma: 1",
+            {"simpo_beta": 0.1, "simpo_gamma": 1, "next_token_weight": 1},
+        ),
+        (
+            AXOLOTL + "rl: dpo\nsimpo_gamma: 1\ncpo_alpha: 1",
+            {"simpo_gamma": 0.5, "next_token_weight": "auto"},
+        ),
+        (PAIRS + "pref_loss: orpo\npref_ftx: 0.5", {"orpo_prompt_loss": False, "next_token_weight": 1.5}),
+        (PAIRS + "pref_loss: simpo\npref_beta: 2.5", {"simpo_beta": 2.5, "next_token_weight": "auto"}),
+        (
+            TRL + "desirable_weight: 2\nbeta: 0.3",
+            {"objective": "kto", "kto_beta": 0.3, "learning_rate": 1e-6},
+        ),
+        (TRL + "loss_type: simpo\ncpo_alpha: 0", {"objective": "simpo", "next_token_weight": 0}),
+        (
+            TRL + "teacher_model_name_or_path: e/f\nlmbda: 0\nbeta: 0",
+            {"teacher_model": "e/f", "dpo_beta": 0.1},
+        ),
     ],
 )
 def test_a_setting_or_its_default_keeps_its_meaning(config, expected):
@@ -53,6 +81,16 @@ def test_every_known_name_with_any_value_gets_a_note_or_is_refused(config):
     assert accepted > 100
 
 
+def test_a_config_for_trl_that_could_be_orpos_says_so_and_can_be_told():
+    assert "--objective" in imported(TRL + "beta: 0.2").yaml
+    assert (
+        imported(TRL + "beta: 0.2", objective="orpo").spec.items()
+        >= {"objective": "orpo", "orpo_beta": 0.2}.items()
+    )
+    with pytest.raises(SpecError, match="names its own objective"):
+        imported(AXOLOTL, objective="orpo")
+
+
 def test_what_cannot_be_done_is_listed_in_the_file_too_and_no_secret_is():
     result = imported(AXOLOTL + 'neftune_noise_alpha: 5\nhub_token: SECRET\nkey: SECRET\n"x\\nrank: 1": 1')
     assert "# unsupported: neftune_noise_alpha: " in result.yaml
@@ -63,8 +101,11 @@ def test_what_cannot_be_done_is_listed_in_the_file_too_and_no_secret_is():
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        (AXOLOTL + "rl: kto", "rl is kto, but only"),
-        (FACTORY + "stage: dpo\npref_loss: simpo", "pref_loss is simpo"),
+        (AXOLOTL + "rl: ipo", "rl is ipo, but only"),
+        (AXOLOTL + "kd_trainer: true", "set teacher_model"),
+        (FACTORY + "stage: dpo\npref_loss: hinge", "pref_loss is hinge"),
+        (TRL + "cpo_alpha: 1\nloss_type: sigmoid", "cpo_alpha is set without loss_type: simpo"),
+        (TRL + "teacher_model_name_or_path: e/f", "lmbda is 0.5"),
         (AXOLOTL + "micro_batch_size: many", "micro_batch_size should be a valid integer"),
         ("dataset: alpca", 'does not describe. Did you mean "alpaca"'),
         ("a: &a [1]\nb: [" + "*a, " * 17 + "]", "limit of 16 YAML aliases"),

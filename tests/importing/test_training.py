@@ -55,6 +55,19 @@ def test_an_imported_config_trains(imported, tmp_path, config, kind):
 
 
 @pytest.mark.parametrize(
+    "config",
+    [
+        LLAMAFACTORY + "stage: kto\ndataset: votes",
+        AXOLOTL + "rl: kto\ndatasets: [{path: data/votes.jsonl, type: {field_label: liked}}]",
+    ],
+    ids=["llamafactory", "axolotl"],
+)
+def test_an_imported_config_for_kto_finds_its_labels(imported, config):
+    data, _ = prepared(imported(config))
+    assert (data.objective, data.label_counts) == ("kto", {"true": 6, "false": 6})
+
+
+@pytest.mark.parametrize(
     ("config", "prompt", "trains_prompt"),
     [
         (AXOLOTL + ALPACA + "train_on_inputs: false", "### Instruction:\n{}\n\n### Response:\n", False),
