@@ -31,6 +31,7 @@ MAX_JOBS = 500
 _NO_EFFECT_ON_LENGTH = {
     *("name", "priority", "seed", "learning_rate", "lr_scheduler", "warmup_steps", "warmup_ratio"),
     *("rank", "alpha", "dropout", "weight_decay", "max_grad_norm", "dpo_beta"),
+    *("kto_beta", "desirable_weight", "undesirable_weight", "orpo_beta", "simpo_beta", "simpo_gamma"),
 }
 _ABOUT_A_JOB = JobRow.id, JobRow.owner, JobRow.workload, JobRow.progress, JobRow.attempt
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 DDP, FSDP = {"parallelism": "ddp"}, {"parallelism": "fsdp"}
 VARIANTS = ["plain", "gpt2", "experts", "hybrid", "stored_in_bf16", "tuned", "best", "heads", "pairs"]
+VARIANTS += ["kto", "orpo", "simpo", "distill"]
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,7 @@ def jobs(job, folder):
             "max_steps": 3,
         }
 
+    pairs = job | {"dataset_path": "examples/ferry_pairs.jsonl", "max_steps": 3, "learning_rate": 0.001}
     sizes = {"num_key_value_heads": 2, "intermediate_size": 16}
     halved = on("gemma2")
     tiny.model("gemma2").bfloat16().save_pretrained(halved["base_model"])
@@ -47,7 +49,11 @@ def jobs(job, folder):
         "heads": read_config(Path("examples/heads.yaml"))
         | {name: value for name, value in job.items() if name != "dataset_path"}
         | {"new_tokens": ["sorry"], "max_steps": 3},
-        "pairs": job | {"dataset_path": "examples/ferry_pairs.jsonl", "max_steps": 3, "learning_rate": 0.001},
+        "pairs": pairs,
+        "orpo": pairs | {"objective": "orpo"},
+        "simpo": pairs | {"objective": "simpo"},
+        "kto": pairs | {"dataset_path": "examples/ferry_votes.jsonl"},
+        "distill": job | {"teacher_model": on("qwen3")["base_model"], "max_steps": 3},
         "full": job | {"method": "full", "rank": 16, "dropout": 0, "max_steps": 3, "learning_rate": 0.001},
         "constant": job | {"lr_scheduler": "constant"},
     }

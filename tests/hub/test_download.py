@@ -32,6 +32,23 @@ def dataset_folder(folder, seed):
     return folder
 
 
+@pytest.mark.slow
+def test_a_teacher_keeps_to_its_commit_too(hub, job, llama, tmp_path, monkeypatch):
+    teacher = tiny.save_model(tmp_path / "teacher", initializer_range=0.3)
+    loraworks.train(job | {"teacher_model": teacher}, local := tmp_path / "local")
+    commit, on_hub = hub.push(NAME, teacher), job | {"teacher_model": NAME}
+    pause(on_hub, run := tmp_path / "run")
+
+    hub.push(NAME, with_other_weights(teacher, tmp_path / "other"))
+    shutil.rmtree(constants.HF_HUB_CACHE)  # as on another worker, which has no logits either
+    monkeypatch.setenv("LORAWORKS_DATA_CACHE", str(tmp_path / "another cache"))
+    assert loraworks.train(on_hub, run, resume=True)["provenance"]["teacher_model"]["revision"] == commit
+    assert tiny.same_tensors(tiny.adapter(run), tiny.adapter(local))
+    with pytest.raises(ModelError, match='teacher_model "team/model" has no branch') as refused:
+        loraworks.train(on_hub | {"teacher_model_revision": "gone"}, tmp_path / "refused")
+    assert refused.value.param == "teacher_model_revision"
+
+
 def test_a_moved_branch_changes_nothing(hub, job, llama, tmp_path, monkeypatch):
     loraworks.train(job, local := tmp_path / "local")
     commit, rows = hub.push(NAME, llama), hub.push("team/rows", dataset_folder(tmp_path / "rows", 0))

@@ -47,6 +47,8 @@ def results(output):
 def test_a_killed_job_ends_as_an_unbroken_run(service, settings, tmp_path, name):
     job = read_config(Path(f"examples/{name}.yaml")) | PINNED
     job["base_model"] = tiny.save_model(tmp_path / "base", KINDS.get(name, "llama"))
+    if "teacher_model" in job:
+        job["teacher_model"] = tiny.save_model(tmp_path / "teacher", "qwen3")
     if "initial_adapter" in job:
         job["initial_adapter"] = tmp_path / "first"
         loraworks.train(settings | {"base_model": job["base_model"]}, job["initial_adapter"])
