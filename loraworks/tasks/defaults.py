@@ -56,6 +56,10 @@ class ObjectiveRule:
 RULES = {
     "sft": ObjectiveRule(learning_rate=1e-3, epochs=3),
     "dpo": ObjectiveRule(learning_rate=3e-4, epochs=3),
+    "orpo": ObjectiveRule(learning_rate=1e-3, epochs=3),
+    "simpo": ObjectiveRule(learning_rate=1e-4, epochs=3),
+    "kto": ObjectiveRule(learning_rate=3e-4, epochs=3),
+    "distill": ObjectiveRule(learning_rate=1e-3, epochs=3),
 }
 _WIDTH, _PER_STEP, _STEPS = 576, 8, 200
 _LORA_OVER_FULL = 10
