@@ -18,7 +18,8 @@ from app.guards import is_loopback
 from app.inference.service import create_inference_app
 from app.keys import logic as keys
 from app.operations.webhooks import Webhooks, delete_old_events
-from app.plans.logic import delete_old_plans
+from app.plans.logic import PLANS
+from app.predictions.base_models import PREDICTIONS
 from app.settings import load_settings
 from app.store import caches, cleanup, disk, usage
 from app.store.background import run_periodically
@@ -55,7 +56,8 @@ def _start_background_tasks(store: Store) -> None:
     run_periodically(lambda: cleanup.run_next(store.database, store.storage), 1)
     run_periodically(lambda: usage.record_missed(store.database), 2)
     run_periodically(lambda: delete_old_events(store), 600)
-    run_periodically(lambda: delete_old_plans(store), 600)
+    run_periodically(lambda: PLANS.delete_old(store), 600)
+    run_periodically(lambda: PREDICTIONS.delete_old(store), 600)
     if store.settings.webhook_urls:
         run_periodically(Webhooks(store).send_due, 0.5)
 

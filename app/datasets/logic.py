@@ -26,7 +26,7 @@ from loraworks.errors import (
     TooLargeError,
 )
 from loraworks.ipc.child import ChildProcess
-from loraworks.ipc.job_kinds import DATA_REPORT
+from loraworks.ipc.job_kinds import DATA_REPORT, PLAN, TRAIN
 from loraworks.ipc.messages import ErrorEvent, JobRequest, ResultEvent
 from loraworks.spec import Spec
 
@@ -104,13 +104,12 @@ def _delete_row(context: Context, dataset_id: str) -> str:
             raise ConflictError(
                 f"The project {user} uses this dataset, and may still train on it. Delete that project first."
             )
-        active = select(JobRow).where(JobRow.state.in_(("queued", "running")), JobRow.name.is_not(None))
+        is_no_training = JobRow.kind.not_in((TRAIN.name, PLAN.name))
+        active = select(JobRow).where(JobRow.state.in_(("queued", "running")), is_no_training)
         for job in session.scalars(active):
             if any(file.id == dataset_id for file in inputs.files_of(Spec.parse(job.spec), job.job_kind)):
-                raise ConflictError(
-                    f"The job {job.name} of {job.project_id} reads this dataset. Wait for it to end, "
-                    "or cancel it."
-                )
+                name = f"{job.name} of {job.project_id}" if job.name else job.project_id
+                raise ConflictError(f"The job {name} reads this dataset. Wait for it to end, or cancel it.")
         session.delete(dataset)
         cleanup.schedule(session, "dataset", dataset.sha256)
     return dataset.sha256

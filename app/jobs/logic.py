@@ -89,7 +89,7 @@ def create(
             job = jobs.start_follow_up(session, project, spec, **values)
             limits.check_queue(session, context.caller)
             limits.check_bytes(session, context.caller)
-            result = _describe(session, [job])[0]
+            result = describe_jobs(session, [job])[0]
     except InputError:  # so nothing was committed
         discard(context, copies.values())
         raise
@@ -107,7 +107,7 @@ def _repeated(
     )
     if not (job.kind == kind.name and job.options == options and same_inputs):
         raise reused_key(job.name)
-    return _describe(session, [job])[0]
+    return describe_jobs(session, [job])[0]
 
 
 def _check_room(session: Session, project: ProjectRow) -> None:
@@ -126,19 +126,21 @@ def find(context: Context, session: Session, project_id: str, name: str, *, lock
 
 def list_jobs(context: Context, project_id: str) -> list[dict[str, Any]]:
     with context.database.read() as session:
-        return _describe(session, jobs.follow_ups(session, projects.find(context, session, project_id).id))
+        return describe_jobs(
+            session, jobs.follow_ups(session, projects.find(context, session, project_id).id)
+        )
 
 
 def get(context: Context, project_id: str, name: str) -> dict[str, Any]:
     with context.database.read() as session:
-        return _describe(session, [find(context, session, project_id, name)])[0]
+        return describe_jobs(session, [find(context, session, project_id, name)])[0]
 
 
 def cancel(context: Context, project_id: str, name: str) -> dict[str, Any]:
     def write() -> dict[str, Any]:
         with context.database.write() as session:
             jobs.cancel_job(session, job := find(context, session, project_id, name, locked=True))
-            return _describe(session, [job])[0]
+            return describe_jobs(session, [job])[0]
 
     return disk.using_reserve(context.database, write)
 
@@ -159,7 +161,7 @@ def remove(context: Context, project_id: str, name: str) -> None:
         cleanup.clean_project(context.database, context.storage, project_id)
 
 
-def _describe(session: Session, found: Sequence[JobRow]) -> list[dict[str, Any]]:
+def describe_jobs(session: Session, found: Sequence[JobRow]) -> list[dict[str, Any]]:
     fields = "project_id", "kind", "started_at", "completed_at"
     return [
         job_progress

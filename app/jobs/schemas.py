@@ -31,13 +31,10 @@ class ExportRequest(SettingsGroup):
     """The type that the weights are stored in. One with a `k` needs `llama-quantize` on the workers."""
 
 
-class Job(BaseModel):
+class JobStatus(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
     id: str
-    """Its files are the project's artifacts under this name."""
-    project_id: str
-    kind: _FollowUpKind
     status: Literal["queued", "running", "completed", "failed", "cancelled"]
     phase: str | None
     progress: float = 0
@@ -56,3 +53,10 @@ class Job(BaseModel):
     created_at: datetime
     started_at: datetime | None
     completed_at: datetime | None
+
+
+class Job(JobStatus):
+    id: str
+    """Its files are the project's artifacts under this name."""
+    project_id: str
+    kind: _FollowUpKind

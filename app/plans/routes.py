@@ -86,4 +86,4 @@ def get_plan(id: str, context: Service) -> Any:
 @admitted(DELETIONS)
 def delete_plan(id: str, context: Service) -> None:
     """Withdraw a plan, whether or not it is done."""
-    logic.remove(context, id)
+    logic.PLANS.remove(context, id)

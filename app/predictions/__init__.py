@@ -1,1 +1,1 @@
-"""Predictions on a whole file with a completed project's model, as a job."""
+"""Predictions on a whole file, as a job, with a completed project's model or with a base model."""

@@ -13,7 +13,7 @@ from app.store import inputs, results
 from app.store.scratch import scratch_folder
 from loraworks.formats import outputs
 from loraworks.ipc.checks import PredictionCheckRequest
-from loraworks.ipc.job_kinds import PREDICT
+from loraworks.ipc.job_kinds import PREDICT, JobKind
 from loraworks.spec import Spec
 from loraworks.spec.prediction import PredictionOptions
 
@@ -33,20 +33,28 @@ def create_job(
 
 
 def _check(context: Context, project_id: str, spec: Spec, options: PredictionOptions) -> None:
-    """Refuse options that do not suit the project, and a file that lacks the column that its model reads."""
     with context.database.read() as session:
         project = projects.find(context, session, project_id)
-        uploads = inputs.uploads_of(session, spec, PREDICT, context.caller.owner_filter)
     with scratch_folder(context.settings.home) as scratch:
         location, description = results.export_location(project), scratch / outputs.DESCRIPTION
         try:
             context.storage.get(f"{location}/{outputs.DESCRIPTION}", description)
         except FileNotFoundError:
             raise context.storage.missing(f"The result of {project.id}", "projects") from None
+        check_file(context, spec, PREDICT, options, str(description))
+
+
+def check_file(
+    context: Context, spec: Spec, kind: JobKind, options: PredictionOptions, description: str | None = None
+) -> None:
+    """Refuse options that do not suit the model, and a file that lacks the column that it reads."""
+    with context.database.read() as session:
+        uploads = inputs.uploads_of(session, spec, kind, context.caller.owner_filter)
+    with scratch_folder(context.settings.home) as scratch:
         request = PredictionCheckRequest(
-            spec=context.confined(spec, PREDICT),
+            spec=context.confined(spec, kind),
             uploads=inputs.fetch_uploads(context.storage, small_enough_to_check(uploads), scratch),
-            description=str(description),
+            description=description,
             options=options,
         )
         checkers.ask(context, request)

@@ -1,11 +1,12 @@
-"""What the route that predicts on a file takes."""
+"""What the routes that predict on a file take and answer with."""
 
 from typing import Self
 
 from pydantic import model_validator
 
+from app.jobs.schemas import JobStatus
 from loraworks.spec.fields import FieldError, Name
-from loraworks.spec.prediction import PredictionOptions
+from loraworks.spec.prediction import BaseModelSettings, PredictionOptions
 
 
 class PredictionJobRequest(PredictionOptions):
@@ -20,5 +21,10 @@ class PredictionJobRequest(PredictionOptions):
             raise FieldError("dataset_id", "or dataset_path must name the file to predict on. Set one.")
         return self
 
-    def options(self) -> PredictionOptions:
-        return PredictionOptions.parse(self.model_dump(include=set(PredictionOptions.model_fields)))
+
+class BasePredictionRequest(PredictionJobRequest, BaseModelSettings):
+    """A model on the hub or in the server's data roots, and the file that it is to answer."""
+
+
+class BasePrediction(JobStatus):
+    base_model: str

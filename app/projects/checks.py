@@ -14,7 +14,7 @@ from loraworks.hub.modality import is_diffusion_offline, refuse_image_settings, 
 from loraworks.hub.pinning import check_base_offline
 from loraworks.hub.teacher import teacher_as_base
 from loraworks.ipc.checks import DataCheckRequest
-from loraworks.ipc.job_kinds import TRAIN, JobKind
+from loraworks.ipc.job_kinds import PREDICT_BASE, TRAIN, JobKind
 from loraworks.spec import Spec
 from loraworks.spec.paths import check_model_name
 from loraworks.system.sizes import KIB, format_size
@@ -46,7 +46,7 @@ def check(context: Context, spec: Spec, kind: JobKind = TRAIN, *, stored: Spec |
         uploads = inputs.uploads_of(session, spec, kind, context.caller.owner_filter)
         if trains:
             inputs.initial_project(session, spec, context.caller.owner_filter)
-    if not (trains or kind.reads_evaluations):
+    if kind is PREDICT_BASE or not (trains or kind.reads_evaluations):  # its rows need no answers
         return
     checked = small_enough_to_check(uploads)
     with scratch_folder(context.settings.home) as scratch:

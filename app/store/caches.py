@@ -1,4 +1,4 @@
-"""This machine's caches of tokens and image latents: their size limit, and removing deleted uploads.
+"""This machine's caches of tokens, latents and logits: their size limit, and removing deleted uploads.
 
 Jobs that read the same uploads share a folder, `cache/jobs/<hash>/`, whose `uploads.json` lists their ids.
 Every API process and worker compares those lists with the database, so a deletion reaches each machine, also
@@ -26,6 +26,7 @@ from loraworks.formats import outputs, token_cache
 from loraworks.system.locks import locked
 
 _UPLOADS, _FORMAT_VERSION = "uploads.json", 1
+_READ_AT_EACH_STEP = ("images", "teachers")
 _TRIM_SECONDS = 60
 _JUST_WRITTEN_SECONDS = 60  # a job maps a token entry into memory right after it has written it
 
@@ -116,7 +117,7 @@ class _Entry:
 
     @property
     def can_go_while_in_use(self) -> bool:
-        """A running job keeps its mapping of a deleted token entry, but reads an image entry at each step."""
+        """A running job keeps its mapping of a deleted token entry, but reads any other at each step."""
         finished = not self.path.name.startswith("partial-")
         settled = time.time() - self.used_at > _JUST_WRITTEN_SECONDS
         return self.path.parent.name == "tokens" and finished and settled
@@ -127,8 +128,9 @@ def trim(store: Store) -> None:
     # `loraworks train`, and services of earlier versions, keep their caches directly in `cache/`.
     shared = _root(store).parent
     entries = sorted(entry for folder in (shared, *_root(store).glob("*")) for entry in _entries(folder))
-    # Image entries there have no lock and may be in use, so they cannot go and must not displace others.
-    entries = [entry for entry in entries if entry.is_obsolete or entry.path.parent != shared / "images"]
+    # Some entries there have no lock and may be in use, so they cannot go and must not displace others.
+    unlocked = [shared / name for name in _READ_AT_EACH_STEP]
+    entries = [entry for entry in entries if entry.is_obsolete or entry.path.parent not in unlocked]
     excess = sum(entry.size for entry in entries) - store.settings.max_cache_bytes
     for entry in entries:
         if entry.is_obsolete or excess > 0:
@@ -141,7 +143,7 @@ def trim(store: Store) -> None:
 
 def _entries(folder: Path) -> Iterator[_Entry]:
     """List a folder's entries. Those of images are small files, and there may be very many."""
-    for path in (*folder.glob("tokens/*"), *folder.glob("images/*")):
+    for path in (path for name in ("tokens", *_READ_AT_EACH_STEP) for path in folder.glob(f"{name}/*")):
         with suppress(OSError):  # another process has just deleted it
             status = path.stat()
             if stat.S_ISDIR(status.st_mode):

@@ -126,6 +126,12 @@ def start_plan(
     _transition(session, job, ("created",), **queued | needs | {"nice": PLAN_NICE})
 
 
+def start_standalone(session: Session, project: ProjectRow, copies: dict[str, str], **values: Any) -> None:
+    """Queue the one job of a row that is not a project, such as a base model's prediction."""
+    job = create(session, project, copies=copies, **values)
+    _transition(session, job, ("created",), **_queued(job, Spec.parse(project.spec), AFTER_FIRST_RELEASE))
+
+
 def start_follow_up(session: Session, project: ProjectRow, spec: Spec, **values: Any) -> JobRow:
     """Queue a follow-up job, such as a merge. The project keeps the status of its training job."""
     job = _add(session, project, **values)

@@ -37,7 +37,7 @@ from loraworks.publishing.contents import choose_artifact
 from loraworks.spec import Spec
 from loraworks.spec.export import DEFAULT_QUANTIZATION, ExportFormat, GgufQuantization
 from loraworks.spec.paths import exists, map_paths
-from loraworks.spec.prediction import PredictionOptions
+from loraworks.spec.prediction import BasePredictionOptions, PredictionOptions
 from loraworks.system.terminal import progress_bar
 
 log = logging.getLogger(__name__)
@@ -77,6 +77,12 @@ def _id(project: Project | str) -> str:
 
 def _at(project: Project | str) -> str:
     return f"/projects/{path_segment(_id(project))}"
+
+
+def _job_at(job: Mapping[str, Any]) -> str:
+    return (
+        f"{_at(job['project_id'])}/jobs/{job['id']}" if "project_id" in job else f"/predictions/{job['id']}"
+    )
 
 
 def _absolute(value: str, param: str) -> str:
@@ -244,30 +250,61 @@ class Client(SweepCalls):
         `options` are those of `POST /projects/{id}/predictions`. The upload and the job are deleted
         afterwards. If this call is interrupted, the job goes on, and its file is among the artifacts.
         """
+        return self._predict_file(
+            f"{_at(project)}/predictions", PredictionOptions.parse(options), path, output, progress
+        )
+
+    def predict_with_base_model(
+        self,
+        base_model: str | os.PathLike[str],
+        path: str | os.PathLike[str],
+        output: str | os.PathLike[str],
+        *,
+        progress: bool = True,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """Do what `predict_file` does, with a model on the hub or in a folder on the service's machine.
+
+        `options` are those of `POST /predictions`.
+        """
+        parsed = BasePredictionOptions.parse(options | {"base_model": _absolute(os.fspath(base_model), "")})
+        return self._predict_file("/predictions", parsed, path, output, progress)
+
+    def _predict_file(
+        self,
+        route: str,
+        options: PredictionOptions,
+        path: str | os.PathLike[str],
+        output: str | os.PathLike[str],
+        progress: bool,
+    ) -> dict[str, Any]:
         target = Path(output).expanduser()
-        body = PredictionOptions.parse(options).for_file(target.name).model_dump(mode="json")
+        body = options.for_file(target.name).model_dump(mode="json")
         if target.exists():
             raise ConflictError(f"{target} exists already. Delete it, or choose another name.")
         upload = self.upload(path)
         try:
-            job = self.request("POST", f"{_at(project)}/predictions", json=body | {"dataset_id": upload})
+            job = self.request("POST", route, json=body | {"dataset_id": upload})
             with progress_bar(counts_rows=True) if progress else nullcontext(lambda now: None) as show:
                 result = self._wait_for_job(job, show)
         except InputError:
             self.request("DELETE", f"/datasets/{upload}")
             raise
+        file = f"{_job_at(job)}/file"
+        if "project_id" in job:
+            file = f"{_at(job['project_id'])}/artifacts/{job['id']}/{quote(result['file'])}"
         with writing_to(target.parent):
-            self._fetch(f"/api/v1{_at(project)}/artifacts/{job['id']}/{quote(result['file'])}", target)
-        self.request("DELETE", f"{_at(project)}/jobs/{job['id']}")
+            self._fetch(f"/api/v1{file}", target)
+        self.request("DELETE", _job_at(job))
         self.request("DELETE", f"/datasets/{upload}")
         return result | {"file": target.name}
 
     def _wait_for_job(self, job: dict[str, Any], show: Callable[[Mapping[str, Any]], None]) -> dict[str, Any]:
-        """Wait until a follow-up job has ended. Return its result, or raise its error."""
+        """Wait until a follow-up job or a prediction has ended. Return its result, or raise its error."""
         while job["status"] in _UNDER_WAY:
             show(job)
             time.sleep(_POLL_SECONDS)
-            job = self.request("GET", f"{_at(job['project_id'])}/jobs/{job['id']}")
+            job = self.request("GET", _job_at(job))
         if job["status"] == "failed":
             raise error_from_code(job["error_code"], job["error_message"])
         if job["status"] == "cancelled":

@@ -23,7 +23,7 @@ class FirstRowRequest(SpecRequest):
 class PredictionCheckRequest(SpecRequest):
     """Asks whether a run can predict on the spec's dataset. An upload that is not given is not read."""
 
-    description: str  # the run's loraworks.json
+    description: str | None  # the run's loraworks.json, or None if the spec's base model predicts
     options: PredictionOptions
 
 

@@ -57,6 +57,7 @@ MERGE = _add(
     )
 )
 PREDICT = _add(JobKind("predict", is_follow_up=True, reads_evaluations=False))
+PREDICT_BASE = _add(JobKind("predict_base", reads_evaluations=False))
 EXPORT = _add(
     JobKind(
         "export", is_follow_up=True, reads_datasets=False, reads_evaluations=False, result_folder=outputs.GGUF

@@ -7,16 +7,18 @@ from typing import Any
 from loraworks.data.readers.sources import find_source
 from loraworks.ipc.messages import JobRequest
 from loraworks.ipc.progress import ProgressCallback
-from loraworks.models.description import ExportDescription
+from loraworks.predictions.models import PredictingModel, result_of_run
 from loraworks.predictions.run import run_predictions
 from loraworks.spec.prediction import PredictionOptions
 
 
 def run(request: JobRequest, on_progress: ProgressCallback) -> dict[str, Any]:
-    description, options = (
-        ExportDescription.read(Path(request.trained)),
-        PredictionOptions.parse(request.options),
-    )
+    return predict_with(result_of_run(Path(request.trained), request.spec.device), request, on_progress)
+
+
+def predict_with(
+    model: PredictingModel, request: JobRequest, on_progress: ProgressCallback
+) -> dict[str, Any]:
     source = find_source(request.spec.training_datasets()[0], request.uploads)
-    device, output = request.spec.device, Path(request.output)
-    return asdict(run_predictions(description, source, options, device, output, None, on_progress))
+    options = PredictionOptions.parse(request.options)
+    return asdict(run_predictions(model, source, options, Path(request.output), None, on_progress))

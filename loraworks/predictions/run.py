@@ -15,15 +15,14 @@ from loraworks.devices.kernel_thread import keep_few_kernels
 from loraworks.devices.selection import choose_device, process_settings
 from loraworks.errors import DataError, DoesNotFitError, SpecError, writing_to
 from loraworks.formats import outputs
-from loraworks.inference.loading import load_text_model, prediction_spec, trained_vocabulary
 from loraworks.ipc.progress import ProgressCallback, ProgressReporter
-from loraworks.models.description import ExportDescription
 from loraworks.predictions import new_columns, writers
 from loraworks.predictions.checkpoints import PredictionCheckpoints
 from loraworks.predictions.input_file import InputFile
+from loraworks.predictions.models import PredictingModel
 from loraworks.predictions.output_file import Tally, write_output
 from loraworks.predictions.predictor import Predictor, Values
-from loraworks.predictions.trained_run import TrainedRun
+from loraworks.spec import Spec
 from loraworks.spec.prediction import SUFFIXES, PredictionOptions
 from loraworks.system.out_of_memory import unless_out_of_memory
 from loraworks.system.torchrun import RankInfo
@@ -48,10 +47,9 @@ class PredictionReport:
 
 
 def run_predictions(
-    description: ExportDescription,
+    model: PredictingModel,
     source: Source,
     options: PredictionOptions,
-    device: str,
     work: Path,
     target: Path | None,
     on_progress: ProgressCallback,
@@ -60,7 +58,7 @@ def run_predictions(
 
     The output is `target`, or else a file in `work` that is named after its format.
     """
-    progress, run = ProgressReporter(on_progress), TrainedRun.read(description.folder / outputs.DESCRIPTION)
+    progress, run = ProgressReporter(on_progress), model.run
     progress.update(phase="preparing")
     run.check(options)
     output_format = writers.format_for(source.name) if options.format == "auto" else options.format
@@ -70,11 +68,11 @@ def run_predictions(
     log.info("%s has %s rows, which are read as %s.", source.name, f"{total:,}", file.read_as)
 
     with writing_to(work):
-        made = PredictionCheckpoints(work, _identity(description, digest, options))
+        made = PredictionCheckpoints(work, _identity(model, digest, options))
         if resumed_at := made.rows:
             log.info("Going on after the %s rows that were predicted before.", f"{made.rows:,}")
         if made.rows < total:
-            _predict(description, device, run, options, file, made, total, progress)
+            _predict(model, options, file, made, total, progress)
 
         progress.update(
             phase="exporting", progress=1.0, current_step=total, total_steps=total, eta_seconds=None
@@ -93,7 +91,7 @@ def run_predictions(
                 raise DataError(f"{source.name} was changed while it was being read. Predict on it again.")
         made.remove()
 
-    notes = [*file.stats.notes, *_notes(tally, names, escaped, description, options)]
+    notes = [*file.stats.notes, *_notes(tally, names, escaped, model.spec, options)]
     return PredictionReport(
         file=target.name,
         rows=total,
@@ -119,28 +117,23 @@ def _survey(file: InputFile) -> tuple[int, list[str]]:
     return total, list(columns)
 
 
-def _identity(description: ExportDescription, digest: str, options: PredictionOptions) -> str:
+def _identity(model: PredictingModel, digest: str, options: PredictionOptions) -> str:
     """Return a hash of all that decides the predictions."""
-    total = hashlib.sha256(f"{digest} {options.model_dump_json(exclude={'format'})}".encode())
-    for path in sorted(filter(Path.is_file, description.folder.iterdir())):
-        with path.open("rb") as stream:
-            total.update(hashlib.file_digest(stream, "sha256").digest())
-    return total.hexdigest()
+    described = ascii([digest, options.model_dump_json(exclude={"format"}), model.digest])
+    return hashlib.sha256(described.encode()).hexdigest()
 
 
 def _predict(
-    description: ExportDescription,
-    device_name: str,
-    run: TrainedRun,
+    model: PredictingModel,
     options: PredictionOptions,
     file: InputFile,
     made: PredictionCheckpoints,
     total: int,
     progress: ProgressReporter,
 ) -> None:
-    """Load the model as `load()` does, and predict on the rows that no checkpoint has."""
+    """Load the model, and predict on the rows that no checkpoint has."""
     progress.update(phase="loading", total_steps=total)
-    spec, vocabulary = prediction_spec(description, device_name), trained_vocabulary(description)
+    spec, vocabulary = model.spec, model.vocabulary()
     if options.generate and vocabulary.architecture == "encoder":
         raise SpecError("generate needs a model that generates text, and this is an encoder.", "generate")
     device = choose_device(spec, RankInfo())
@@ -148,9 +141,9 @@ def _predict(
     Allocator().map_large_blocks()  # batches of ever new shapes would fragment the heap
 
     def work() -> bool:
-        model = load_text_model(description, spec, vocabulary, device)
-        model.on_batch = progress.update
-        groups = Predictor(model, run, options).groups(file, islice(file, made.rows, None))
+        loaded = model.load(vocabulary, device)
+        loaded.on_batch = progress.update
+        groups = Predictor(loaded, model.run, options).groups(file, islice(file, made.rows, None))
         made.save(_with_progress(groups, made.rows, total, progress), total)
         return True
 
@@ -178,7 +171,7 @@ def _notes(
     tally: Tally,
     names: dict[str, str],
     escaped: int,
-    description: ExportDescription,
+    spec: Spec,
     options: PredictionOptions,
 ) -> Iterator[str]:
     def named(column: str) -> str:
@@ -189,7 +182,7 @@ def _notes(
     if tally.truncated:
         yield (
             f"{tally.truncated:,} row(s) are longer than the run's max_seq_length, so the heads read "
-            f"only {description.max_seq_length} tokens. They are marked in {named(new_columns.TRUNCATED)}."
+            f"only {spec.max_seq_length} tokens. They are marked in {named(new_columns.TRUNCATED)}."
         )
     if tally.unfinished:
         yield (

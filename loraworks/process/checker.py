@@ -79,7 +79,9 @@ def _read_first_row(request: SpecRequest) -> CheckResult:
 
 
 def _check_prediction(request: PredictionCheckRequest) -> CheckResult:
-    run, (dataset,) = TrainedRun.read(Path(request.description)), request.spec.training_datasets()
+    as_it_is = TrainedRun(chat=True, system_prompt=request.spec.system_prompt, heads=[])
+    run = TrainedRun.read(Path(request.description)) if request.description else as_it_is
+    (dataset,) = request.spec.training_datasets()
     run.check(request.options)
     if dataset.path or dataset.id in request.uploads:
         source = find_source(dataset, request.uploads)

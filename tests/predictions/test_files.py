@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 import loraworks
 from loraworks.data.readers.sources import FileSource
 from loraworks.ipc.progress import Stopped
-from loraworks.models.description import ExportDescription
+from loraworks.predictions.models import result_of_run
 from loraworks.predictions.run import run_predictions
 from loraworks.spec.prediction import PredictionOptions
 from tests.support import classifier, tiny
@@ -172,8 +172,8 @@ def test_bad_input_is_refused_by_name(
 
 def test_only_whole_checkpoints_of_the_same_file_are_gone_on_from(classifier_run, tmp_path):
     tiny.write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in TEXTS])
-    description, source = (
-        ExportDescription.read(classifier_run),
+    model, source = (
+        result_of_run(classifier_run, "cpu"),
         FileSource("in.jsonl", tmp_path / "in.jsonl"),
     )
 
@@ -186,7 +186,7 @@ def test_only_whole_checkpoints_of_the_same_file_are_gone_on_from(classifier_run
             return "pause" if stop_at in seen else None
 
         try:
-            run_predictions(description, source, PredictionOptions(), "cpu", tmp_path, None, on_progress)
+            run_predictions(model, source, PredictionOptions(), tmp_path, None, on_progress)
         except Stopped:
             assert not (tmp_path / "predictions.jsonl").exists()
         return seen[0]

@@ -49,6 +49,8 @@ def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, set
     }
 
     ids["plans"] = owner.post("/plans", json=spec).json()["id"]
+    answers = {"base_model": settings["base_model"], "dataset_id": dataset}
+    ids["predictions"] = owner.post("/predictions", json=answers).json()["id"]
     ids["sweeps"] = owner.post("/sweeps", json={"spec": spec}).json()["id"]
     owner.post(f"/sweeps/{ids['sweeps']}/cancel").raise_for_status()
     job = owner.post(f"/projects/{complete(service, project['id'])}/merges").json()
@@ -63,7 +65,10 @@ def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, set
         url = service.url + path.format(id=ids.get(kind), job_id=job["id"], path="train.log", name="a")
         takes_spec = "{id}" not in path and "config-imports" not in path
         sent = spec if takes_spec else valid_bodies.get(path.rpartition("/")[2], {})
-        body = {"json": sent, "headers": {"Idempotency-Key": "k"}}
+        body = {
+            "json": answers if path == "/api/v1/predictions" else sent,
+            "headers": {"Idempotency-Key": "k"},
+        }
         for key in (None, "lw-guess", service.key[:-1]):
             refusal(response := service.client(key).request(method, url, **body), 401)
             assert response.headers["www-authenticate"] == "Bearer"
@@ -72,7 +77,7 @@ def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, set
         response = other.request(method, url, **body)
         if path == "/api/v1/usage":
             assert [each["name"] for each in response.json()["data"]] == ["other"]
-        elif method == "get" and path.removeprefix("/api/v1/") in ("projects", "datasets", "plans", "sweeps"):
+        elif method == "get" and path.removeprefix("/api/v1/") in ids.keys() - {"keys"}:
             assert (
                 response.json()["data"] == other.get(url, params={"status": "completed"}).json()["data"] == []
             )

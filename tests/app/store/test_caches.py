@@ -55,13 +55,14 @@ def test_a_folder_whose_list_of_uploads_cannot_be_read_is_deleted(store, listed)
     assert not folder.exists()
 
 
-def test_the_least_recently_used_go_first_but_not_a_running_jobs_images(store):
+@pytest.mark.parametrize("kind", ["images", "teachers"])
+def test_the_least_recently_used_go_first_but_not_what_a_running_job_reads(store, kind):
     with caches.cache_folder(store, ["a"]) as idle:
-        entries = {"idle images": entry(idle, "images", "x", 4), "new": entry(idle, "tokens", "x", 1)}
+        entries = {"idle": entry(idle, kind, "x", 4), "new": entry(idle, "tokens", "x", 1)}
     with caches.cache_folder(store, ["b"]) as busy:
-        entries |= {"busy images": entry(busy, "images", "x", 5), "old": entry(busy, "tokens", "x", 3)}
+        entries |= {"busy": entry(busy, kind, "x", 5), "old": entry(busy, "tokens", "x", 3)}
         caches.trim(store)
-    assert {name for name, path in entries.items() if path.exists()} == {"busy images", "new"}
+    assert {name for name, path in entries.items() if path.exists()} == {"busy", "new"}
 
 
 def test_entries_of_the_first_release_or_unused_for_a_month_go_whatever_their_size(store, tmp_path):
