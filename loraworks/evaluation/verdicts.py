@@ -99,7 +99,10 @@ def _least_clear_change(report: RunReport) -> float:
 
 
 def _scaled_learning_rates(report: RunReport, factor: float) -> dict[str, Any]:
-    return {name: float(f"{rate * factor:.2g}") for name in _LEARNING_RATES if (rate := report.spec[name])}
+    rates = {name: float(f"{rate * factor:.2g}") for name in _LEARNING_RATES if (rate := report.spec[name])}
+    # An explicit learning rate would turn off the warm-up that `auto` gave.
+    auto = (each for each in report.auto_settings if each.setting == "warmup_ratio" and each.value)
+    return rates | {each.setting: each.value for each in auto}
 
 
 def _is_learning_rate_high(report: RunReport) -> bool:

@@ -23,7 +23,7 @@ class Progress:
     eval_step: int | None = None  # whose weights `eval_loss` was measured on; 0 is before training
     # A sweep's trial reports these once it has prepared its data.
     data_fingerprint: str | None = None
-    schedule: dict[str, float] | None = None  # the resolved `learning_rate`, and any `warmup_ratio`
+    schedule: dict[str, float] | None = None  # what `auto` made of the learning rates and the warm-up
 
 
 # It is called at each change and before each micro-batch, and returns None to let the run go on.

@@ -45,6 +45,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# A job with an explicit learning rate gets other defaults for the rest, so a sweep has to pass these on.
+_AUTO_TOGETHER = ("learning_rate", "heads_learning_rate", "warmup_ratio")
+
 
 def run_training(
     request: JobRequest,
@@ -92,9 +95,8 @@ def _begin_trial(run: PreparedRun, sweep: str, progress: ProgressReporter) -> No
             "eval_fraction or eval_dataset_path.",
             "eval_fraction",
         )
-    schedule = {
-        name: value for name in ("learning_rate", "warmup_ratio") if (value := getattr(run.spec, name))
-    }
+    auto = {each.setting: each.value for each in run.builder.auto_settings if each.value}
+    schedule = {name: auto[name] for name in _AUTO_TOGETHER if name in auto}
     progress.update(data_fingerprint=run.builder.fingerprint, schedule=schedule)
     run.builder.kept_base = reusable_in(sweep).base
 

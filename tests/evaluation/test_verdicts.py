@@ -13,7 +13,7 @@ from scipy import stats
 import loraworks
 from loraworks import Spec
 from loraworks.evaluation.verdicts import Curves, verdicts
-from loraworks.formats.plan import PlanReport
+from loraworks.formats.plan import AutoSetting, PlanReport
 from loraworks.formats.report import RunReport
 from tests.support import tiny
 
@@ -110,6 +110,11 @@ def test_a_run_that_diverged_gets_that_verdict_alone_with_every_learning_rate_lo
     spec = {"heads": [{"name": "a", "kind": "regression", "column": "a"}], "heads_learning_rate": 0.01}
     lower = {"learning_rate": 2e-5, "heads_learning_rate": 0.001}
     assert settings_of(judged(losses, count=count, spec=spec)) == {"diverged": lower}
+
+
+def test_a_suggested_learning_rate_keeps_the_warm_up_that_auto_gave():
+    found = judged([2.0, 9.0, 7.0, 6.5, 6.4, 6.4], auto_settings=[AutoSetting("warmup_ratio", 0.1, "")])
+    assert settings_of(found) == {"diverged": {"learning_rate": 2e-5, "warmup_ratio": 0.1}}
 
 
 def test_a_curriculums_harder_examples_are_not_divergence():
