@@ -42,6 +42,7 @@ class Run:
     peak_bytes: int  # resident, or on a GPU reserved
     whole_seconds: float
     report: dict[str, Any]
+    lines: list[dict[str, Any]]  # of its metrics.jsonl
 
 
 def _wait(child: subprocess.Popen[bytes], time_limit: float | None) -> tuple[int, resource.struct_rusage]:
@@ -84,7 +85,7 @@ def _run(
         report = json.loads((output / "report.json").read_text())
     peak = report["peak_memory_bytes"] if on_gpu else usage.ru_maxrss * 1024
     seconds, losses = [line["seconds"] for line in lines[1:]], [line["loss"] for line in lines]
-    return Run(seconds, losses, peak, time.monotonic() - started, report)
+    return Run(seconds, losses, peak, time.monotonic() - started, report, lines)
 
 
 def slower(run: Run, seconds: float) -> Run:

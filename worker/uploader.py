@@ -17,12 +17,12 @@ from worker.own_disk import writing_locally
 
 log = logging.getLogger(__name__)
 
-_HISTORY = (outputs.LOG, outputs.METRICS)
+_HISTORY = (outputs.LOG, outputs.METRICS, outputs.GRADED_ANSWERS)
 _STORED_LAST = outputs.CHECKPOINT_STATE  # stored last, so a checkpoint that has it is whole
 
 
 def restore(storage: Storage, location: str, folder: Path) -> None:
-    """Start `folder` with an earlier attempt's checkpoints, samples, metrics and log."""
+    """Start `folder` with an earlier attempt's checkpoints, samples, metrics, graded answers and log."""
     names = storage.sizes(location)
     for name in names:
         checkpoint = name.rpartition("/")[0]

@@ -52,7 +52,7 @@ def _plan_facts(plan: PlanReport) -> dict[str, object]:
     facts: dict[str, object] = {
         "Device": f"{plan.device}{several}, {plan.mixed_precision.replace('no', 'fp32')}",
         "Parameters": f"{trainable:,} trainable of {total:,} ({trainable / total:.2%})",
-        "Steps": f"{steps} of {plan.examples_per_step} examples",
+        "Steps": f"{steps} of {plan.examples_per_step} {'prompts' if plan.kv_cache_bytes else 'examples'}",
         "Peak memory": f"{format_size(plan.peak_memory_bytes)} of {format_size(plan.memory_budget_bytes)}",
     }
     if plan.memory_by_part:
@@ -66,6 +66,7 @@ def _plan_facts(plan: PlanReport) -> dict[str, object]:
             *(["MLPs in tiles"] if plan.tiled_mlp else []),
         ]
         facts["Split"] = ", ".join(split)
+    facts["Key-value cache"] = plan.kv_cache_bytes and format_size(plan.kv_cache_bytes)
     facts["Why"] = plan.reason
     facts |= {each.setting: f"auto is {each.value:g}. {each.reason}" for each in plan.auto_settings}
     if fast := plan.fast_path:
@@ -170,8 +171,14 @@ def show_report(report: RunReport, where: object) -> None:
     show_comparison(report.model_dump(include={"samples", "evaluations"}))
     facts = _plan_facts(report.plan.model_copy(update={"peak_memory_bytes": report.peak_memory_bytes}))
     facts["Time"] = f"{report.run_seconds:.0f} s, at {report.tokens_per_second:,.0f} tokens a second"
+    measure = report.held_out_measure
     for label, name, before, after in (
-        ("Held-out loss", "loss", report.eval_loss_before, report.eval_loss_after),
+        (
+            f"Held-out {measure}",
+            measure,
+            report.held_out_before.get(measure),
+            report.held_out_after.get(measure),
+        ),
         ("Perplexity", "perplexity", report.perplexity_before, report.perplexity_after),
     ):
         if before is not None and after is not None:

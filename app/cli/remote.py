@@ -97,6 +97,9 @@ def _show(project: "loraworks.Project", as_json: bool) -> None:
         return print(json.dumps(now, indent=2))
     held_out = "Held-out loss before training" if now.get("eval_step") == 0 else "Held-out loss"
     losses = {"Loss": project.current_loss, held_out: project.eval_loss}
+    if now.get("grader"):
+        reward = None if project.eval_loss is None else 0 - project.eval_loss
+        losses = {"Reward": now.get("current_reward"), held_out.replace("loss", "reward"): reward}
     display.show_facts(
         {
             "Id": project.id,

@@ -17,6 +17,7 @@ from app.responses import BYTES, NO_SNIFFING, Page, answers_with, download
 from app.store import jobs, layout
 from loraworks.errors import NotFoundError
 from loraworks.formats import outputs
+from loraworks.formats.graded_answers import GradedGroup, with_steps
 from loraworks.system.sizes import MIB
 
 router = APIRouter(prefix="/projects/{id}", tags=["results"], route_class=AdmittedRoute)
@@ -47,9 +48,10 @@ def _artifacts(context: Context, project_id: str, under: str | None = None) -> d
     return found
 
 
-def _metrics(context: Context, project_id: str) -> Iterator[bytes]:
+def _lines(context: Context, project_id: str, name: str = outputs.METRICS) -> Iterator[bytes]:
+    """Yield blocks of whole lines from a file that the job is writing."""
     location = _location(context, project_id)
-    return blocks(context.storage.read_chunks(f"{location}/{outputs.METRICS}") if location else iter(()))
+    return blocks(context.storage.read_chunks(f"{location}/{name}") if location else iter(()))
 
 
 @router.get("/metrics", response_model=Page[schemas.StepMetrics])
@@ -61,7 +63,7 @@ def get_metrics(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
 ) -> Any:
     """The metrics of each step so far."""
-    every = (line for block in _metrics(context, id) for line in block.splitlines())
+    every = (line for block in _lines(context, id) for line in block.splitlines())
     lines = list(islice(every, after, after + limit + 1))
     return {"data": [json.loads(line) for line in lines[:limit]], "has_more": len(lines) > limit}
 
@@ -70,7 +72,7 @@ def get_metrics(
 @admitted(LISTINGS)
 def download_metrics(id: str, context: Service) -> Response:
     """The metrics as a CSV file, with a row for each step so far."""
-    return download("metrics.csv", curves.as_csv(curves.table_of(_metrics(context, id))), "text/csv")
+    return download("metrics.csv", curves.as_csv(curves.table_of(_lines(context, id))), "text/csv")
 
 
 @router.get("/curves", response_model=schemas.Curves)
@@ -79,7 +81,22 @@ def get_curves(
     id: str, context: Service, points: Annotated[int, Query(ge=4, le=10_000)] = curves.POINTS
 ) -> Any:
     """Each metric, and `tokens_per_second`, downsampled to at most `points` steps with its spikes kept."""
-    return curves.downsample(curves.table_of(_metrics(context, id)), points)
+    return curves.downsample(curves.table_of(_lines(context, id)), points)
+
+
+@router.get("/graded-answers", response_model=Page[GradedGroup])
+@admitted(LISTINGS)
+def list_graded_answers(
+    id: str,
+    context: Service,
+    after: Annotated[int, Query(ge=0, le=10**9, description="Only steps after this one.")] = 0,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+) -> Any:
+    """A prompt with a few graded answers, for each step so far. Only a GRPO run has any."""
+    stored = _lines(context, id, outputs.GRADED_ANSWERS)
+    every = with_steps(line for block in stored for line in block.splitlines(keepends=True))
+    lines = list(islice((line for step, line in every if step > after), limit + 1))
+    return {"data": [json.loads(line) for line in lines[:limit]], "has_more": len(lines) > limit}
 
 
 @router.get("/logs", **answers_with("text/plain"))

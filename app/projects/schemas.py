@@ -23,8 +23,11 @@ class Progress(BaseModel):
     current_step: int = 0
     total_steps: int | None = None
     current_loss: float | None = None
+    current_reward: float | None = None
+    """In a GRPO run, the mean reward of the latest step's answers."""
     eval_loss: float | None = None
-    """The latest held-out loss; once completed, that of the exported adapter."""
+    """The latest held-out loss; once completed, that of the exported adapter. In a GRPO run, it is minus the
+    held-out reward."""
     eval_step: int | None = None
     """The step at which `eval_loss` was measured. At 0, it is the loss of the base model."""
     tokens_per_second: float | None = None

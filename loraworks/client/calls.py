@@ -318,6 +318,10 @@ class Client(SweepCalls):
         path = f"{_at(project)}/evaluations/{path_segment(name)}/rows"
         return self._pages(path, {"job_id": job} if job else {})
 
+    def graded_answers(self, project: Project | str, *, after: int = 0) -> Iterator[dict[str, Any]]:
+        """Yield a prompt with a few graded answers, for each step of a GRPO run after the step `after`."""
+        return self._pages(f"{_at(project)}/graded-answers", {"after": str(after)}, cursor="step")
+
     def artifacts(self, project: Project | str) -> list[str]:
         """Return the paths of the files that `download` can fetch."""
         return [each["path"] for each in self.request("GET", f"{_at(project)}/artifacts")["data"]]
@@ -416,13 +420,13 @@ class Client(SweepCalls):
         params = {name: str(day) for name, day in {"since": since, "until": until}.items() if day}
         return list(self.request("GET", "/usage", params=params)["data"])
 
-    def _pages(self, path: str, params: dict[str, str]) -> Iterator[dict[str, Any]]:
+    def _pages(self, path: str, params: dict[str, str], cursor: str = "id") -> Iterator[dict[str, Any]]:
         while True:
             page = self.request("GET", path, params=params)
             yield from page["data"]
             if not page["has_more"]:
                 return
-            params = params | {"after": page["data"][-1]["id"]}
+            params = params | {"after": page["data"][-1][cursor]}
 
     def chat(self, model: Project | str, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> str:
         """Return a completed project's answer. `options` are those of `/v1/chat/completions`."""

@@ -71,6 +71,11 @@ class PreparedData:
         self.heads = resolve_heads(spec.heads, tallies[:count], tallies[count:])
         self.label_counts = label_counts(tallies[:count])  # of KTO's labels
         self.has_labels = OBJECTIVES[self.objective].rows is Rows.LABELLED
+        self.has_prompts = OBJECTIVES[self.objective].rows is Rows.PROMPTS
+        if self.has_prompts:
+            self.notes.append(
+                "Each row is read as a prompt. Only the answers that are sampled for it are trained."
+            )
         if self.has_labels:
             refuse_equal_labels(tallies[:count])
         if self.has_labels and not spec.asks_for_labels():
@@ -95,6 +100,11 @@ class PreparedData:
         part = self.part_of(number)
         ids, trained, extras = self.parts[part].tokens[number - self.starts[part]]
         return Example(int(number), ids, np.where(trained, ids, IGNORED), extras)
+
+    def origin_of(self, number: int) -> tuple[str, int]:
+        """Return the name of an example's dataset, and its row there, counted from 0."""
+        part = self.part_of(number)
+        return self.parts[part].name, int(self.parts[part].tokens.index["row"][number - self.starts[part]])
 
     def longest(self, count: int) -> list[Example]:
         """Return the `count` longest training examples, the longest first."""
@@ -180,6 +190,7 @@ def _prepare(
     vocabulary = vocabulary.with_tokens(spec.new_tokens)
     lengths = resolve_lengths(spec, vocabulary)
     shared_key = [settings, spec.scores_choices(), lengths, vocabulary.digest(), as_first_release]
+    shared_key += [["prompts", *spec.graded_columns()]] if spec.reads_prompts() else []
     parts: list[PreparedDataset] = []
     for index, (dataset, reader) in enumerate(
         zip(spec.all_datasets(), record_readers(spec, uploads), strict=True)

@@ -79,7 +79,7 @@ def _spread(numbers: np.ndarray) -> np.ndarray:
 
 
 def _sample(data: PreparedData, number: int) -> dict[str, Any]:
-    example, part = data.example(number), data.part_of(number)
+    example, (dataset, row) = data.example(number), data.origin_of(number)
     segments = []
     tokens = zip(example.ids.tolist(), example.labels.tolist(), strict=True)
     for trained, run in groupby(tokens, key=lambda token: token[1] != IGNORED):
@@ -89,8 +89,7 @@ def _sample(data: PreparedData, number: int) -> dict[str, Any]:
         if len(text) > _SAMPLE_CHARS:
             text = f"{text[: _SAMPLE_CHARS // 2]} [...] {text[-_SAMPLE_CHARS // 2 :]}"
         segments.append({"text": text, "trained": trained})
-    row = data.parts[part].tokens.index["row"][number - data.starts[part]]
-    return {"dataset": data.parts[part].name, "row": int(row), "segments": segments} | (
+    return {"dataset": dataset, "row": row, "segments": segments} | (
         {"labels": shown} if (shown := _labels(example)) else {}
     )
 

@@ -7,11 +7,14 @@ further forward pass, and nothing of a task or an objective.
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from loraworks.data.sampling.order import seeded_hash
 from loraworks.formats.stored import Metrics
+
+T = TypeVar("T")
 
 Z = 1.959964  # a normal distribution has 95% of its mass within this many standard deviations
 _STUDENT_T = {20: 2.093024, 10: 2.262157, 5: 2.776445}  # the same for a mean of this many groups
@@ -34,6 +37,11 @@ def random_groups(numbers: Sequence[int]) -> list[list[int]]:
     return [sorted(shuffled[group::count].tolist()) for group in range(count)]
 
 
+def without_each(groups: list[T]) -> list[list[T]]:
+    """Return the groups with each one left out in turn, or nothing if there is only one."""
+    return [others for out in range(len(groups)) if (others := groups[:out] + groups[out + 1 :])]
+
+
 def intervals(
     whole: Metrics, without_each_group: Sequence[Metrics], counts: Mapping[str, int], examples: int
 ) -> dict[str, Interval]:
@@ -52,7 +60,7 @@ def intervals(
             found[name] = [value / factor, value * factor]
         else:
             low, high = value - _half_width(values), value + _half_width(values)
-            is_share = measure.endswith(("accuracy", "f1"))
+            is_share = measure.endswith(("accuracy", "f1", "_share"))
             is_positive = is_share or (measure in ("loss", "mae") and min(values) >= 0)
             found[name] = [max(0, low) if is_positive else low, min(1, high) if is_share else high]
     return found

@@ -19,6 +19,7 @@ from loraworks.engine.step import StepRunner
 from loraworks.errors import TrainingError
 from loraworks.formats import outputs
 from loraworks.formats.checkpoint import INTERVALS, CheckpointState, RunIdentity, TrainingState
+from loraworks.formats.graded_answers import keep_steps_up_to
 from loraworks.formats.plan import Plan
 from loraworks.formats.stored import Metrics
 from loraworks.ipc.progress import ProgressReporter, Stopped
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 # fp16's loss scale may need 16 halvings before gradients are finite.
 _MAX_SKIPS_IN_A_ROW = 20
 _NEAR_THE_LIMIT = 0.95  # the share of the memory budget above which the user is warned
+# A run stops once it has sampled this many answers, or taken this many steps, with no reward to learn from.
+_ANSWERS_WITHOUT_SIGNAL, _STEPS_WITHOUT_SIGNAL = 512, 25
 _PRECOMPUTED = "prepared"  # the name under which a checkpoint stores the result of `Loss.precompute`
 
 
@@ -67,6 +70,7 @@ class TrainingLoop:
         self._output, self._identity, self._progress = output, identity, progress
         self._spec, self._task = runner.spec, runner.task
         self._meter, self._ranks = runner.meter, runner.ranks
+        self._judged_by = "reward" if self._task.sampler else "loss"  # the metric that the log shows
         self._state, self._checkpoints = TrainingState(), Checkpoints(output)
         self._precomputed: dict[str, torch.Tensor] = {}
         self._saved_step, self._saved_at = 0, time.monotonic()
@@ -78,6 +82,8 @@ class TrainingLoop:
         if self._ranks.is_main:
             with outputs.published(self._output / outputs.METRICS) as path:
                 path.write_bytes((checkpoint.folder / outputs.METRICS).read_bytes() if checkpoint else b"")
+            if self._task.sampler:
+                keep_steps_up_to(checkpoint.state.totals.step if checkpoint else 0, self._output)
         self._precomputed = self._task.loss.precompute(
             lambda: [*self._order.all_examples().tolist(), *self._held_out],
             partial(self._runner.sum_over, check_stop=self._progress.update),
@@ -95,7 +101,7 @@ class TrainingLoop:
                 self._progress.update(phase="evaluating")
                 before = baseline.held_out or self._runner.evaluate(self._held_out, self._progress.update)
                 self._state.before = self._state.latest = baseline.held_out = before
-                log.info("Before training: held-out loss %.4f.", before["loss"])
+                log.info("Before training: held-out %s %.4f.", self._judged_by, before[self._judged_by])
             self._sample(0)
         self._report_progress()
 
@@ -123,8 +129,21 @@ class TrainingLoop:
         return LoopResult(replace(state), self._runner.plan, self._runner.recoveries)
 
     def _stops_early(self) -> bool:
+        if self._has_no_signal():
+            log.warning(
+                "The run stops at step %d: no answers to one prompt have ever differed in reward.",
+                self._state.step,
+            )
+            return True
         rule = self._spec.early_stopping
         return rule is not None and self._state.stale_evaluations >= rule.patience
+
+    def _has_no_signal(self) -> bool:
+        state, sampler = self._state, self._task.sampler
+        if not sampler or state.rewards_have_differed:
+            return False
+        answers = state.step * self._order.per_step * sampler.answers_per_prompt
+        return answers >= _ANSWERS_WITHOUT_SIGNAL or state.step >= _STEPS_WITHOUT_SIGNAL
 
     def _step(self, step: int) -> Metrics:
         state, rate = self._state, learning_rate(self._spec, step, self._order.total_steps)
@@ -137,6 +156,9 @@ class TrainingLoop:
         state.tokens += result.tokens
         state.step_seconds += seconds
         state.skipped_steps += result.skipped
+        if result.answers:
+            state.rewards_have_differed |= result.metrics["no_signal_share"] < 1
+            self._append(outputs.GRADED_ANSWERS, result.answers.model_dump())
         self._recent.append((result.tokens, seconds))
         self._skips_in_a_row = self._skips_in_a_row + 1 if result.skipped else 0
         if result.skipped:
@@ -199,13 +221,17 @@ class TrainingLoop:
 
     def _record(self, metrics: Metrics) -> None:
         step, last = metrics["step"], self._order.total_steps
-        if self._ranks.is_main:
-            with (self._output / outputs.METRICS).open("a") as file:
-                file.write(outputs.to_json(metrics) + "\n")
+        self._append(outputs.METRICS, metrics)
         if "eval_loss" in metrics or step % max(1, last // 200) == 0:
-            held_out = f", held-out loss {metrics['eval_loss']:.4f}" if "eval_loss" in metrics else ""
-            log.debug("Step %d of %d: loss %.4f%s.", step, last, metrics["loss"], held_out)
-        self._report_progress(memory_bytes=metrics["memory_bytes"])
+            name = self._judged_by
+            held_out = f", held-out {name} {metrics[f'eval_{name}']:.4f}" if "eval_loss" in metrics else ""
+            log.debug("Step %d of %d: %s %.4f%s.", step, last, name, metrics[name], held_out)
+        self._report_progress(memory_bytes=metrics["memory_bytes"], current_reward=metrics.get("reward"))
+
+    def _append(self, name: str, line: Metrics) -> None:
+        if self._ranks.is_main:
+            with (self._output / name).open("a") as file:
+                file.write(outputs.to_json(line) + "\n")
 
     def _epoch(self) -> int:
         return math.ceil(self._state.step / self._order.steps_per_epoch)

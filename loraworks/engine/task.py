@@ -16,6 +16,7 @@ import torch
 
 from loraworks.devices.meters import MemoryMeter
 from loraworks.distributed.group import Ranks
+from loraworks.engine.sampling import Sampler
 from loraworks.formats.plan import FastPathReport, MemorySavings
 from loraworks.formats.report import ExportedStep, TaskResult
 from loraworks.formats.stored import Metrics
@@ -55,6 +56,10 @@ class Batching(ABC):
         """Divide the examples into groups that must not share a micro-batch."""
         return [list(examples)]
 
+    def bundles(self, examples: Sequence[Any]) -> list[list[Any]]:
+        """Divide the examples into bundles that share work, and so are best given to one rank."""
+        return [[example] for example in examples]
+
     def shortened(self, example: Any, length: int) -> Any:
         """Cut an example to this length for a memory probe, if it can be cut."""
         return example
@@ -79,6 +84,10 @@ class Loss(ABC):
 
         `step` seeds whatever is random. It is None during evaluation.
         """
+
+    def learns_from(self, example: Any) -> bool:
+        """Say whether an example can add to a step's sums. One that cannot is counted, but is not run."""
+        return True
 
     def metrics(self, sums: Sums, counts: Mapping[str, int], held_out: bool) -> Metrics:
         """Return what is logged beside the total loss."""
@@ -151,6 +160,8 @@ class Task:
     batching: Batching
     loss: Loss
     memory: ActivationMemory = field(default_factory=ActivationMemory)
+    # If the model learns from its own answers, this makes each step's examples from the numbered prompts.
+    sampler: Sampler | None = None
 
     # Compares the fast path with the plain one, and turns it on if they agree.
     choose_path: Callable[[MemoryMeter, Ranks], FastPathReport]

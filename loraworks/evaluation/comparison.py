@@ -1,6 +1,5 @@
 """Comparing the trained model with its base, on the spec's evaluations and sample prompts."""
 
-import json
 import logging
 import math
 from dataclasses import asdict, dataclass, replace
@@ -127,12 +126,7 @@ def _write_details(output: Path, before: Measurement, after: Measurement) -> Non
 
 def _sample(prompt: str, before: Response, after: Response) -> Sample:
     reasonings = (each.reasoning.strip() or None for each in (before, after))
-    return Sample(prompt, _as_text(before), _as_text(after), *reasonings)
-
-
-def _as_text(response: Response) -> str:
-    calls = (f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in response.tool_calls)
-    return "\n".join([response.answer.strip(), *calls]).strip()
+    return Sample(prompt, before.as_text(), after.as_text(), *reasonings)
 
 
 def _tokenize_prompts(

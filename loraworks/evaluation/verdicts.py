@@ -39,6 +39,10 @@ class Curves:
     losses: list[float] = field(default_factory=list)  # of steps 1, 2, ...
     learning_rates: list[float] = field(default_factory=list)
     held_out: dict[int, Metrics] = field(default_factory=dict)  # by step
+    # Only a run that learns from rewards has these, for each step.
+    rewards: list[float] = field(default_factory=list)
+    no_signal_shares: list[float] = field(default_factory=list)
+    truncated_shares: list[float] = field(default_factory=list)
 
     @classmethod
     def of(cls, lines: Iterable[Metrics]) -> Self:
@@ -46,6 +50,10 @@ class Curves:
         for line in lines:
             curves.losses.append(_finite_or_infinity(line["loss"]))
             curves.learning_rates.append(line["learning_rate"])
+            if "reward" in line:
+                curves.rewards.append(line["reward"])
+                curves.no_signal_shares.append(line["no_signal_share"])
+                curves.truncated_shares.append(line["truncated_share"])
             if "eval_loss" in line:
                 metrics = {k.removeprefix("eval_"): v for k, v in line.items() if k.startswith("eval_")}
                 curves.held_out[line["step"]] = metrics | {"loss": _finite_or_infinity(metrics["loss"])}
@@ -61,6 +69,16 @@ class Curves:
         width = max(3, len(self.losses) // 10)
         return median(self.losses[max(0, step - width) : max(step, width)])
 
+    def last_stretch(self) -> tuple[int, float]:
+        """Return the evaluated step at which the run's last stretch starts, or 0 if there is none.
+
+        It starts at an evaluation, so it may be longer than it should. The second number says by what factor.
+        """
+        summed = list(accumulate(self.learning_rates))
+        earlier = [step for step in self.held_out if summed[step - 1] <= (1 - _LAST_STRETCH) * summed[-1]]
+        step = max(earlier, default=0) if summed[-1] else 0
+        return step, (1 - summed[step - 1] / summed[-1]) / _LAST_STRETCH if step else 0
+
 
 def _finite_or_infinity(loss: float | None) -> float:
     return loss if loss is not None and math.isfinite(loss) else math.inf
@@ -70,12 +88,12 @@ def verdicts(report: RunReport, curves: Curves) -> list[Verdict]:
     """Return the run's verdicts, the most serious first. A healthy run has none."""
     if diverged := _diverged(report, curves):
         return [diverged]  # it is the cause of whatever else is wrong
-    found = [_stopped_early(report)]
+    found = [stopped_early(report)]
     # A diffusion model's held-out loss says little about its images, and hardly moves in a good run.
     if not report.is_image_run:
-        if too_few := _too_few_held_out(report):
+        if too_few := too_few_held_out(report):
             found.append(too_few)
-        elif _has_held_out_loss(report):
+        elif has_enough_held_out(report):
             failings = [_overfitting(report, curves), *_against_commonest_label(report)]
             if not any(failings):  # either of those says more than this would
                 failings.append(_no_better_than_base(report, curves))
@@ -83,7 +101,7 @@ def verdicts(report: RunReport, curves: Curves) -> list[Verdict]:
     return list(filter(None, found))
 
 
-def _has_held_out_loss(report: RunReport) -> bool:
+def has_enough_held_out(report: RunReport) -> bool:
     return (report.held_out_examples or 0) >= _ENOUGH_HELD_OUT
 
 
@@ -98,7 +116,7 @@ def _least_clear_change(report: RunReport) -> float:
     return max(high - after, _CLEAR_CHANGE * abs(after))
 
 
-def _scaled_learning_rates(report: RunReport, factor: float) -> dict[str, Any]:
+def scaled_learning_rates(report: RunReport, factor: float) -> dict[str, Any]:
     rates = {name: float(f"{rate * factor:.2g}") for name in _LEARNING_RATES if (rate := report.spec[name])}
     # An explicit learning rate would turn off the warm-up that `auto` gave.
     auto = (each for each in report.auto_settings if each.setting == "warmup_ratio" and each.value)
@@ -112,7 +130,7 @@ def _is_learning_rate_high(report: RunReport) -> bool:
 def _rise_since_best(report: RunReport, curves: Curves) -> int | None:
     """Return the step with the lowest held-out loss, if the exported step is clearly worse than it."""
     best, (_, after) = report.best_step, _before_and_after(report)
-    if not _has_held_out_loss(report) or best not in curves.held_out or best >= report.exported_step:
+    if not has_enough_held_out(report) or best not in curves.held_out or best >= report.exported_step:
         return None
     return best if after - curves.held_out[best]["loss"] > _least_clear_change(report) else None
 
@@ -136,7 +154,7 @@ def _diverged(report: RunReport, curves: Curves) -> Verdict | None:
     return Verdict(
         code="diverged",
         message=f"The run diverged: {what}. Try a lower learning rate.",
-        settings=_scaled_learning_rates(report, 0.1),
+        settings=scaled_learning_rates(report, 0.1),
     )
 
 
@@ -147,7 +165,7 @@ def _rose_for_good(losses: Sequence[float], step: int) -> bool:
     return min(losses[-width:]) > earlier + _TRAINING_CHANGE * abs(earlier)
 
 
-def _too_few_held_out(report: RunReport) -> Verdict | None:
+def too_few_held_out(report: RunReport) -> Verdict | None:
     count = report.held_out_examples or 0
     if count >= _ENOUGH_HELD_OUT or (not count and report.spec["eval_fraction"] == 0):
         return None
@@ -201,7 +219,7 @@ def _no_better_than_base(report: RunReport, curves: Curves) -> Verdict | None:
         code="no_better_than_base",
         message=f"The result is no better than the model that it started from: its held-out loss went from "
         f"{before:.3g} to {after:.3g}. {advice}",
-        settings=_scaled_learning_rates(report, factor),
+        settings=scaled_learning_rates(report, factor),
     )
 
 
@@ -223,7 +241,7 @@ def _against_commonest_label(report: RunReport) -> Iterator[Verdict]:
                 code="no_better_than_commonest_label",
                 message=f"The head {head} is no better than a constant answer: {compared}. Try a {direction} "
                 "learning rate, and check the labels.",
-                settings=_scaled_learning_rates(report, factor),
+                settings=scaled_learning_rates(report, factor),
             )
         else:
             problem = f"There are too few held-out examples to tell whether the head {head} has learnt:"
@@ -231,37 +249,35 @@ def _against_commonest_label(report: RunReport) -> Iterator[Verdict]:
 
 
 def _still_improving(report: RunReport, curves: Curves) -> Verdict | None:
-    summed = list(accumulate(curves.learning_rates))
-    if report.stopped_early or _rise_since_best(report, curves) or not summed[-1]:
-        return None
-    earlier = [step for step in curves.held_out if summed[step - 1] <= (1 - _LAST_STRETCH) * summed[-1]]
+    step, length = curves.last_stretch()
     # The last evaluations of a decaying schedule are nearly equal, so any of them may be the best.
-    if not earlier or (report.best_step or 0) <= max(earlier):
+    if report.stopped_early or _rise_since_best(report, curves) or not 0 < step < (report.best_step or 0):
         return None
-    (before, after), step = _before_and_after(report), max(earlier)
-    then = curves.held_out[step]["loss"]
-    # The stretch starts at an evaluation, so it may be longer than it should. The bar rises with its length.
-    length = (1 - summed[step - 1] / summed[-1]) / _LAST_STRETCH
+    (before, after), then = _before_and_after(report), curves.held_out[step]["loss"]
     noise = _least_clear_change(report)
     if then - after <= max(noise, noise / 2 + length * _LATE_GAIN * (before - after)):
         return None
+    return train_for_longer(report, f"held-out loss fell from {then:.3g} at step {step} to {after:.3g}")
+
+
+def train_for_longer(report: RunReport, gain: str) -> Verdict:
     name = "max_steps" if report.spec["max_steps"] else "num_epochs"
     return Verdict(
         code="still_improving",
-        message=f"The run was still improving when it ended: its held-out loss fell from {then:.3g} at step "
-        f"{step} to {after:.3g} at step {report.exported_step}. Train for longer.",
+        message=f"The run was still improving when it ended: its {gain} at step {report.exported_step}. "
+        "Train for longer.",
         settings={name: 2 * report.spec[name]},
     )
 
 
-def _stopped_early(report: RunReport) -> Verdict | None:
+def stopped_early(report: RunReport) -> Verdict | None:
     if not report.stopped_early:
         return None
     return Verdict(
         code="stopped_early",
         message=f"The run stopped early, at step {report.steps} of {report.plan.total_steps}, because its "
-        f"held-out loss no longer improved. Step {report.exported_step} was exported. A run that is planned "
-        "to be this short may end better, since its schedule then runs to the end.",
+        f"held-out {report.held_out_measure} no longer improved. Step {report.exported_step} was exported. A "
+        "run that is planned to be this short may end better, since its schedule then runs to the end.",
         settings={"max_steps": report.steps},
         step=report.steps,
     )

@@ -51,9 +51,9 @@ def _facts(spec: Spec, data: PreparedData, exported: ExportedStep) -> str:
         "Learning rate": f"{spec.learning_rate:g}, {spec.lr_scheduler}",
     }
     if exported.eval_loss_after is not None and exported.eval_loss_before is not None:
-        facts["Held-out loss"] = (
-            f"{exported.eval_loss_before:.4f} before, {exported.eval_loss_after:.4f} after"
-        )
+        name = exported.held_out_measure
+        before, after = exported.held_out_before[name], exported.held_out_after[name]
+        facts[f"Held-out {name}"] = f"{before:.4f} before, {after:.4f} after"
     rows = [f"| {name} | {_escaped(value)} |" for name, value in facts.items() if value is not None]
     return "\n".join(["| | |", "|---|---|", *rows])
 

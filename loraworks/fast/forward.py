@@ -24,6 +24,7 @@ class RequestedOutputs:
     hidden: bool = False
     routers: bool = False
     logits: bool = False  # at the trained tokens, through `map_logits`
+    temperature: float = 1.0  # divides a decoder's logits for `losses`
 
     def options(self) -> dict[str, bool]:
         return {"output_router_logits": True} if self.routers else {}
@@ -45,6 +46,9 @@ class ForwardOutput:
     # Called with some rows and an `OfLogits`, whose results it joins. The fast path applies that to a chunk
     # of rows at a time, and keeps no logits. If gradients are on, it must give one number for each row.
     map_logits: Any = None
+    # With `losses` of a decoder: each trained token's loss, among which padding may add zeros. Their order is
+    # the same whenever a path is given the same sequences and request.
+    token_losses: Any = None
 
     def predicting_rows(self, sequences: Sequence[Example]) -> torch.Tensor:
         """Return the row that predicts each trained token, in the order of the sequences."""

@@ -5,7 +5,7 @@ kept or recomputed. A head that is trained recomputes each chunk in the backward
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -56,6 +56,12 @@ class OutputHead:
         chunk_rows = max(32, _CHUNK_LOGITS[backend.device_type] // config.vocab_size // 32 * 32)
         indices = to_device(np.array(tokens, np.int64), model.device)
         return cls(layer, frozen, scale, softcap, indices, rows, chunk_rows, backend.kernels)
+
+    def at_temperature(self, temperature: float) -> "OutputHead":
+        """Return the head whose final logits are divided by `temperature`."""
+        return replace(
+            self, scale=self.scale / temperature, softcap=self.softcap and self.softcap / temperature
+        )
 
     def losses(self, hidden: torch.Tensor, trained: TrainedTokens) -> tuple[torch.Tensor, torch.Tensor]:
         """Return each trained token's loss, and 1 where it is the likeliest token.

@@ -118,18 +118,18 @@ class ForwardPath(ABC):
         width = self._start_dropout(sequences, [len(each.ids) for each in sequences], step)
         ids, mask = self._padded([each.ids for each in sequences], width)
         rows = [np.arange(len(each.ids)) + index * width for index, each in enumerate(sequences)]
-        losses = correct = None
+        losses = correct = by_token = None
         with self.autocast():
             logits, hidden, routers = self._call_model({"input_ids": ids, "attention_mask": mask}, requested)
             if requested.losses and self._head:
                 trained = TrainedTokens.of(zip(range(len(rows)), sequences, rows, strict=True), ids.device)
-                by_token = self._head.losses(hidden, trained)
-                losses, correct = (trained.summed(each, len(sequences)) for each in by_token)
+                by_token, right = self._head.at_temperature(requested.temperature).losses(hidden, trained)
+                losses, correct = (trained.summed(each, len(sequences)) for each in (by_token, right))
         if requested.losses and logits is not None:
             targets, _ = self._padded([each.labels[1:] for each in sequences], width, IGNORED)
-            losses, correct = _padded_losses(logits, targets)
+            losses, correct, by_token = _padded_losses(_tempered(logits, requested), targets)
         map_logits = partial(self._map_logits, logits, hidden) if requested.logits else None
-        return ForwardOutput(losses, hidden, routers, rows, ids.device, correct, map_logits)
+        return ForwardOutput(losses, hidden, routers, rows, ids.device, correct, map_logits, by_token)
 
     def _run_encoder_decoder(self, sequences: Sequence[Example], step: int | None) -> ForwardOutput:
         # A memory probe's sequence has no untrained source, so it is cut in half.
@@ -147,7 +147,7 @@ class ForwardPath(ABC):
             output = self._base(
                 input_ids=ids, attention_mask=mask, decoder_input_ids=decoder_ids, use_cache=False
             )
-        losses, correct = _padded_losses(output.logits.flatten(0, 1), labels)
+        losses, correct, _ = _padded_losses(output.logits.flatten(0, 1), labels)
         return ForwardOutput(losses, None, None, [], ids.device, correct)
 
     def _start_dropout(self, sequences: Sequence[Example], lengths: list[int], step: int | None) -> int:
@@ -167,8 +167,16 @@ class ForwardPath(ABC):
 
 
 def _padded_losses(logits: torch.Tensor, targets: torch.Tensor) -> list[torch.Tensor]:
-    """Sum `token_losses` by sequence, from [sequences * width, vocabulary] and [sequences, width]."""
-    return [each.view_as(targets).sum(1) for each in token_losses(logits, targets.flatten())]
+    """Return `token_losses` summed by sequence, and then the loss of each token.
+
+    `logits` is [sequences * width, vocabulary], and `targets` is [sequences, width].
+    """
+    by_token, right = token_losses(logits, targets.flatten())
+    return [*(each.view_as(targets).sum(1) for each in (by_token, right)), by_token]
+
+
+def _tempered(logits: torch.Tensor, requested: RequestedOutputs) -> torch.Tensor:
+    return logits if requested.temperature == 1 else logits.float() / requested.temperature
 
 
 class PlainPath(ForwardPath):
@@ -292,8 +300,8 @@ class FastPath(ForwardPath):
             if not requested.losses:
                 return ForwardOutput(None, hidden, routers, packed.rows, device, None, map_logits)
             if self._head:
-                by_token = self._head.losses(hidden, trained)
+                by_token, right = self._head.at_temperature(requested.temperature).losses(hidden, trained)
             else:
-                by_token = token_losses(logits[trained.rows], trained.targets)
-        losses, correct = (trained.summed(each, len(sequences)) for each in by_token)
-        return ForwardOutput(losses, hidden, routers, packed.rows, device, correct, map_logits)
+                by_token, right = token_losses(_tempered(logits[trained.rows], requested), trained.targets)
+        losses, correct = (trained.summed(each, len(sequences)) for each in (by_token, right))
+        return ForwardOutput(losses, hidden, routers, packed.rows, device, correct, map_logits, by_token)

@@ -30,6 +30,7 @@ class TrainingState:
     # For early stopping: the evaluations in a row that have not beaten `last_improvement` by `min_delta`.
     stale_evaluations: int = 0
     last_improvement: float | None = None
+    rewards_have_differed: bool = False  # within any one group of sampled answers
 
 
 class RunIdentity(Document):

@@ -23,6 +23,7 @@ DESCRIPTION = "loraworks.json"
 EVALUATIONS = "evaluations"
 GGUF = "gguf"  # the folder of an export, among a project's artifacts
 GGUF_FILE = "model.gguf"
+GRADED_ANSWERS = "graded_answers.jsonl"
 HEADS = "heads.safetensors"
 LOG = "train.log"
 MERGED = "merged"

@@ -51,6 +51,7 @@ class Plan:
     probes: list[Probe] = field(default_factory=list)
     offload_activations: bool = False
     tiled_mlp: bool = False
+    kv_cache_bytes: int | None = None  # the most that sampling may take, if the run samples answers
 
     @property
     def savings(self) -> MemorySavings:
@@ -133,6 +134,7 @@ class PlanReport(Document):
     checkpointed_layers: int | None = None
     offload_activations: bool | None = None
     tiled_mlp: bool | None = None
+    kv_cache_bytes: int | None = None  # only a run that samples answers has one
     expected_seconds: float | None = None
 
     # These are known only once the model has been loaded and has run.

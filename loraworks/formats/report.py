@@ -47,6 +47,11 @@ class ExportedStep(Document):
     held_out_intervals_before: Metrics = Field(default_factory=dict)
     held_out_intervals_after: Metrics = Field(default_factory=dict)
 
+    @property
+    def held_out_measure(self) -> str:
+        """The held-out metric to show. In a GRPO run, the loss is only minus the reward."""
+        return "reward" if "reward" in self.held_out_after else "loss"
+
 
 class TaskResult(Document):
     """The part of the report that a task's export adds."""

@@ -31,9 +31,9 @@ class Answer:
     def extend(self, logits: Tensor, likeliest: int) -> TokenEvent:
         """Choose the next token from `logits`, [vocabulary], whose argmax is `likeliest`."""
         request = self.request
-        scores = self._scores(logits)
+        scores, entropy = self._scores(logits), None
         if request.sampling.temperature > _MIN_TEMPERATURE:
-            token = self._sample(scores)
+            token, entropy = self._sample(scores)
         else:
             token = likeliest if scores is logits else int(scores.argmax())
         if request.constraint:
@@ -45,11 +45,11 @@ class Answer:
         elif len(self.tokens) - len(request.prompt) >= request.max_new_tokens:
             reason = "length"
         if request.top_logprobs is None:
-            return TokenEvent(request, token, reason)
+            return TokenEvent(request, token, reason, entropy=entropy)
         logprobs = logits.log_softmax(-1)
         values, ids = logprobs.topk(min(request.top_logprobs, len(logprobs)))
         top = tuple(zip(ids.tolist(), values.tolist(), strict=True))
-        return TokenEvent(request, token, reason, float(logprobs[token]), top)
+        return TokenEvent(request, token, reason, float(logprobs[token]), top, entropy)
 
     def _scores(self, logits: Tensor) -> Tensor:
         """Apply the penalties and the constraint to a copy, if there are any."""
@@ -62,9 +62,11 @@ class Answer:
             constraint.mask(scores := scores.clone())
         return scores
 
-    def _sample(self, scores: Tensor) -> int:
+    def _sample(self, scores: Tensor) -> tuple[int, float | None]:
+        """Return a token, and the entropy if the request asks for it."""
         sampling = self.request.sampling
-        probabilities, ids = (scores / sampling.temperature).softmax(-1), None
+        scaled = scores if sampling.temperature == 1 else scores / sampling.temperature
+        probabilities, ids = scaled.softmax(-1), None
         if sampling.top_p < 1:
             probabilities, ids = _nucleus(probabilities, sampling.top_p)
         cumulative = probabilities.cumsum(-1)
@@ -72,7 +74,14 @@ class Answer:
             raise ModelError("The model's output is not a number. Its training has probably diverged.")
         # The point is above zero, so the first token that reaches it has some probability.
         place = int(torch.searchsorted(cumulative, total * (1 - self._random.random())))
-        return place if ids is None else int(ids[place])
+        if ids is not None:
+            return int(ids[place]), None
+        return place, _entropy(scaled, probabilities, place) if self.request.reports_entropy else None
+
+
+def _entropy(scores: Tensor, probabilities: Tensor, token: int) -> float:
+    """One token's probability gives the softmax's normaliser, which saves a logarithm of all the others."""
+    return max(0.0, float(scores[token] - probabilities[token].log() - probabilities.dot(scores)))
 
 
 def _nucleus(probabilities: Tensor, top_p: float) -> tuple[Tensor, Tensor]:

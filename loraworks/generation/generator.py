@@ -14,9 +14,10 @@ from loraworks.devices.kernel_thread import keep_few_kernels
 from loraworks.devices.selection import attention_settings
 from loraworks.errors import first_line
 from loraworks.generation.adapters import SharedAdapter
+from loraworks.generation.attention import grouped_queries
 from loraworks.generation.batches import Batch, ContinuousBatch
 from loraworks.generation.requests import FailureEvent, LanguageModel, TokenEvent, TokenRequest
-from loraworks.generation.scheduler import Scheduler
+from loraworks.generation.scheduler import MAX_ANSWERS, Scheduler
 from loraworks.system import host
 from loraworks.system.out_of_memory import is_out_of_memory, unless_out_of_memory
 from loraworks.system.sizes import GIB
@@ -39,10 +40,17 @@ def _default_cache_bytes(device: torch.device) -> int:
 class Generator:
     """Generates for many requests at once. No model's weights may change while it is in use."""
 
-    def __init__(self, device: torch.device, cache_bytes: int | None = None, *, retries: bool = True) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        cache_bytes: int | None = None,
+        *,
+        retries: bool = True,
+        max_answers: int = MAX_ANSWERS,
+    ) -> None:
         """Without `retries`, a forward pass that fails is raised, and not tried again with fewer rows."""
         prompt_tokens = _CPU_PROMPT_TOKENS if device.type == "cpu" else _GPU_PROMPT_TOKENS
-        self._scheduler = Scheduler(cache_bytes or _default_cache_bytes(device), prompt_tokens)
+        self._scheduler = Scheduler(cache_bytes or _default_cache_bytes(device), prompt_tokens, max_answers)
         self._retries = retries
         keep_few_kernels()
 
@@ -77,6 +85,7 @@ class Generator:
 
     @torch.no_grad()
     @attention_settings()
+    @grouped_queries()
     def step(self) -> list[Event]:
         """Run one forward pass of each batch."""
         return [event for batch in self._scheduler.next_batches() for event in self._advance(batch)]

@@ -43,6 +43,7 @@ class TokenRequest:
     sampling: Sampling = field(default_factory=Sampling)
     constraint: TokenConstraint | None = None
     top_logprobs: int | None = None  # with 0, only the chosen token's log-probability is reported
+    reports_entropy: bool = False  # of each token that is sampled, with no `top_p` or constraint
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class TokenEvent:
     finish_reason: Literal["stop", "length"] | None  # with "stop", `token` is the stop token
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    entropy: float | None = None  # in nats, of the distribution that the token was drawn from
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from loraworks.generation.requests import LanguageModel, TokenRequest
 from loraworks.generation.traits import Traits
 from loraworks.models.base import unwrapped
 
-_MAX_ANSWERS = 64
+MAX_ANSWERS = 64  # that run at once, unless the caller asks for another number
 _MIN_PROMPT_TOKENS = 128
 _ROOM_TO_GROW = 32  # tokens for each answer, so that one which is let in is not put out again at once
 _MAX_PADDING = 8192  # tokens. Attending to more costs about as much as another forward pass.
@@ -70,6 +70,11 @@ def _cache_bytes(batches: Iterable[Batch | _Group], more_tokens: int = 0) -> int
     )
 
 
+def cache_bytes_for(answers: int, tokens: int, token_bytes: int) -> int:
+    """Return the `cache_bytes` in which this many answers run at once, each of `tokens` with its prompt."""
+    return -(-answers * (tokens + _ROOM_TO_GROW) * token_bytes * 4 // 3)
+
+
 class Scheduler:
     """The answers that wait, and the batches of those that run.
 
@@ -77,10 +82,10 @@ class Scheduler:
     that there is no room for waits, and keeps the tokens that it has. One answer may always run.
     """
 
-    def __init__(self, cache_bytes: int, prompt_tokens: int) -> None:
+    def __init__(self, cache_bytes: int, prompt_tokens: int, max_answers: int = MAX_ANSWERS) -> None:
         self._max_bytes, self.prefixes = cache_bytes * 3 // 4, PrefixCache(cache_bytes // 4)
-        self._full_prompt_tokens = prompt_tokens
-        self._max_answers = _MAX_ANSWERS  # halved when memory runs out, and raised as answers end
+        self._full_prompt_tokens, self._full_answers = prompt_tokens, max_answers
+        self._max_answers = max_answers  # halved when memory runs out, and raised as answers end
         self._numbers = count()
         self._waiting: list[Answer] = []
         self._batches: list[Batch] = []
@@ -103,7 +108,7 @@ class Scheduler:
     @property
     def prompt_tokens(self) -> int:
         """How many tokens of prompts one step reads, while the running answers wait."""
-        return max(_MIN_PROMPT_TOKENS, self._full_prompt_tokens * self._max_answers // _MAX_ANSWERS)
+        return max(_MIN_PROMPT_TOKENS, self._full_prompt_tokens * self._max_answers // self._full_answers)
 
     def next_batches(self) -> list[Batch]:
         """Return the batches of the next step. Each must then have a forward pass, or be put back."""
@@ -115,7 +120,7 @@ class Scheduler:
 
     def finish(self, answer: Answer) -> None:
         self._remove([answer])
-        self._max_answers = min(self._max_answers + 1, _MAX_ANSWERS)
+        self._max_answers = min(self._max_answers + 1, self._full_answers)
 
     def put_back(self, answers: list[Answer]) -> None:
         """Make running answers wait again. They lose their cache, and keep their place in the order."""
@@ -127,7 +132,8 @@ class Scheduler:
         running = len(self._running())
         was_least = running == self._max_answers == 1
         # If one answer is too long by itself, the others need not be held back for it.
-        self._max_answers = _MAX_ANSWERS if was_least else max(1, min(running, self._max_answers) // 2)
+        half = max(1, min(running, self._max_answers) // 2)
+        self._max_answers = self._full_answers if was_least else half
         self.prefixes.clear()
         return not was_least
 

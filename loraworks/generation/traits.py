@@ -37,7 +37,7 @@ class Traits:
         can_be_padded = ignores_padding and not keeps_state
         return cls(
             arguments,
-            _token_values(text) * base.dtype.itemsize,
+            token_values(text) * base.dtype.itemsize,
             rows_can_move=bool(layers) and can_be_padded,
             can_be_padded=can_be_padded,
             max_padded_length=_max_padded_length(text),
@@ -46,7 +46,7 @@ class Traits:
         )
 
 
-def _token_values(config: PreTrainedConfig) -> int:
+def token_values(config: PreTrainedConfig) -> int:
     """Count the values that are cached for a token, as if every layer had attention."""
 
     def of_layer(layer: PreTrainedConfig) -> int:

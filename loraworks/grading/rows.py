@@ -1,9 +1,10 @@
 """Checking that a row has what a grader reads, so that a mistake shows before training."""
 
 from loraworks.data.readers.rows import RowError
+from loraworks.data.records.items import column_text
 from loraworks.grading.checks import expected_calls, expected_number
 from loraworks.grading.samples import Item, Sample
-from loraworks.grading.templates import column_text, render
+from loraworks.grading.templates import render
 from loraworks.spec import graders
 from loraworks.spec.grader_templates import variables_in
 

@@ -20,6 +20,7 @@ class Progress:
     tokens_per_second: float | None = None
     eta_seconds: float | None = None
     memory_bytes: int | None = None
+    current_reward: float | None = None  # only in GRPO, where `eval_loss` is minus the held-out reward
     eval_step: int | None = None  # whose weights `eval_loss` was measured on; 0 is before training
     # A sweep's trial reports these once it has prepared its data.
     data_fingerprint: str | None = None

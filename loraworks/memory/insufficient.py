@@ -1,5 +1,7 @@
 """The error for a job that cannot fit, which says what it needs, what there is and what would help."""
 
+import torch
+
 from loraworks.devices.meters import MemoryMeter
 from loraworks.errors import DoesNotFitError
 from loraworks.spec import Spec
@@ -51,3 +53,10 @@ def _error(
     error.needed = needed
     error.needed_device_bytes = None if meter.limited else needed
     return error
+
+
+def no_room_to_sample(
+    spec: Spec, meter: MemoryMeter, needed: int, dtype: torch.dtype
+) -> InsufficientMemoryError:
+    why, fixes = "to sample one answer to its longest prompt", ["lower max_completion_tokens"]
+    return insufficient_memory(spec, meter, needed, why, fixes, fp32=dtype == torch.float32)

@@ -36,6 +36,7 @@ class ParameterCounts:
         held = self.frozen - self.shardable + self.shardable // shards
         saved = self.quantizable * (dtype.itemsize - QUANTIZED.get(spec.quantization, dtype.itemsize))
         rest = {"gradients": self.trained * 4, "optimizer": optimizer_state_bytes(spec, self.trained)}
+        rest |= {"reference": self.trained * 4} if spec.kl_weight else {}
         if spec.method == "full":  # in half precision, there is a rounded copy too
             return {"weights": self.trained * (4 + dtype.itemsize % 4), **rest}
         return {"weights": int(held * dtype.itemsize - saved), "adapter": self.trained * 4, **rest}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from loraworks.devices.selection import PRECISIONS, choose_precision
+from loraworks.engine.sampling import CacheSizes
 from loraworks.formats.plan import AutoSetting, MemorySavings, Parallelism, PlanReport
 from loraworks.memory.activations import Activations, further_savings
 from loraworks.memory.parameters import ParameterCounts
@@ -44,6 +45,7 @@ class Workload:
     # For a language model: the same with its MLPs in tiles. Its activations can also be offloaded.
     traced_in_tiles: Callable[[list[Any]], Activations] | None = None
     teacher_bytes: int = 0  # what a teacher takes, before the model that is trained is loaded
+    cache: CacheSizes | None = None  # if the job samples answers
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,10 @@ def estimate(spec: Spec, workload: Callable[[torch.dtype], Workload], device_mem
     max_tokens = min(wanted, job.cost(worst[:1]) * layout.room / alone.peak(checkpointed))
     micro_batch = worst_micro_batch(worst, job.cost, job.shortened, max_tokens)
     activations = (layout.longest if len(micro_batch) == 1 else job.traced(micro_batch)).peak(checkpointed)
-    parts = layout.fixed_bytes | {"activations": int(FRAGMENTATION * activations)}
+    cache = job.cache and max(job.cache.least, min(job.cache.wanted, int(layout.room * FRAGMENTATION)))
+    parts = layout.fixed_bytes | working_memory(int(FRAGMENTATION * activations), cache or 0)
+    if cache:
+        notes.append("The time leaves out sampling, which usually takes longer than the training itself.")
     if layout.savings.offload_activations:
         offloaded = format_size(alone.layers * alone.layer_input)
         notes.append(f"Offloaded activations take {offloaded} of the host's memory for each device.")
@@ -92,6 +97,7 @@ def estimate(spec: Spec, workload: Callable[[torch.dtype], Workload], device_mem
     rate = _SHARE_OF_MATMUL_RATE * matmul_rate(dtype) if kind == "cpu" else _GPU_FLOPS * spec.num_devices
     notes.append(f"The time assumes that the device sustains {rate / 1e12:.3g} TFLOP/s.")
     flops = _flops_per_token(job, micro_batch, checkpointed / alone.layers)
+    examples = job.per_step * (spec.num_generations if job.cache else 1)
     with_teacher = runtime + job.teacher_bytes if job.teacher_bytes else 0
     if with_teacher:
         notes.append(
@@ -100,7 +106,7 @@ def estimate(spec: Spec, workload: Callable[[torch.dtype], Workload], device_mem
         )
     peak = max(sum(parts.values()), with_teacher)
     return PlanReport(
-        fits=layout.fits and with_teacher <= budget,
+        fits=layout.fits and max(with_teacher, sum(layout.fixed_bytes.values()) + (cache or 0)) <= budget,
         estimated=True,
         reason=f"This is an estimate, from the model's configuration: {format_size(peak)} at the peak.",
         peak_memory_bytes=peak,
@@ -108,7 +114,8 @@ def estimate(spec: Spec, workload: Callable[[torch.dtype], Workload], device_mem
         micro_batch_tokens=pinned if pinned and pinned <= max_tokens else job.cost(micro_batch),
         gradient_checkpointing=checkpointed > 0,
         **asdict(layout.savings),
-        expected_seconds=job.steps and job.steps * job.per_step * job.mean_length * flops / rate,
+        kv_cache_bytes=cache,
+        expected_seconds=job.steps and job.steps * examples * job.mean_length * flops / rate,
         suggestions=suggestions(
             spec, dtype, job.parameter_counts, job.length(worst[0]), layout.longest, activations, checkpointed
         ),
@@ -124,6 +131,11 @@ def estimate(spec: Spec, workload: Callable[[torch.dtype], Workload], device_mem
         auto_settings=job.auto_settings,
         notes=notes,
     )
+
+
+def working_memory(activations: int, kv_cache: int) -> dict[str, int]:
+    """Return the part of the peak that these make. They take turns, so only the larger one counts."""
+    return {"kv_cache": kv_cache} if kv_cache > activations else {"activations": activations}
 
 
 def _runtime_bytes(spec: Spec, kind: str, dtype: torch.dtype) -> int:

@@ -4,7 +4,7 @@ import math
 import time
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ import torch
 from loraworks.data.sampling.order import ExampleOrder
 from loraworks.devices.meters import MemoryMeter
 from loraworks.distributed.group import Ranks
+from loraworks.engine.sampling import Sampler
 from loraworks.engine.task import Task
 from loraworks.formats.plan import MemorySavings, Plan, Probe
-from loraworks.memory.insufficient import InsufficientMemoryError, insufficient_memory
+from loraworks.memory.insufficient import InsufficientMemoryError, insufficient_memory, no_room_to_sample
 from loraworks.memory.parameters import optimizer_state_bytes
 from loraworks.spec import Spec
 from loraworks.system.sizes import MIB, format_size
@@ -79,9 +80,11 @@ class Tuner:
     ) -> None:
         self._spec, self._task, self._meter, self._ranks = spec, task, meter, ranks
         # The worst case for one rank's share of a step, the longest example first.
-        self._worst = task.batching.longest(math.ceil(order.per_step / ranks.size))
+        self._per_rank, self._steps = math.ceil(order.per_step / ranks.size), order.total_steps
+        answers = task.sampler.answers_per_prompt if task.sampler else 1
+        self._worst = task.batching.longest(self._per_rank * answers)
         self._mean_length = mean_length
-        self._total_tokens = mean_length * order.per_step * order.total_steps / ranks.size
+        self._total_tokens = mean_length * answers * order.per_step * order.total_steps / ranks.size
         self._probes: list[Probe] = []
         self._optimizer_bytes = sum(optimizer_state_bytes(spec, p.numel()) for p in task.parameters.values())
         self._idle_bytes = int(ranks.all_reduce_max(meter.used()))
@@ -93,6 +96,42 @@ class Tuner:
         `memory_kills` counts the earlier attempts that were killed for lack of memory. After one, examples go
         through one at a time, and after two, with gradient checkpointing.
         """
+        plan = self._plan_micro_batches(memory_kills)
+        return self._with_cache(plan, self._task.sampler, memory_kills) if self._task.sampler else plan
+
+    def _with_cache(self, plan: Plan, sampler: Sampler, memory_kills: int) -> Plan:
+        """Add the largest key-value cache that fits. It is never held together with activations."""
+        meter, sizes = self._meter, sampler.cache_sizes(self._per_rank)
+        room = meter.budget * HEADROOM - self._optimizer_bytes - self._idle_bytes
+        size = max(sizes.least, int(min(sizes.wanted, room)) // 4**memory_kills)
+
+        def sample() -> float:
+            held = torch.ones(self._optimizer_bytes, dtype=torch.uint8, device=meter.device)
+            seconds = sampler.probe(self._per_rank, size, meter)
+            del held
+            return seconds
+
+        while True:
+            meter.reset_peak()
+            seconds = self._ranks.unless_out_of_memory(lambda: meter.within_limit(sample))
+            peak = int(self._ranks.all_reduce_max(meter.peak()))
+            meter.release()
+            if seconds is not None and peak <= meter.budget:
+                break
+            if size == sizes.least and not meter.stop_keeping_freed_memory():
+                needed = self._idle_bytes + self._optimizer_bytes + size
+                raise no_room_to_sample(self._spec, meter, max(peak, needed), self._task.dtype)
+            size = max(sizes.least, size * 2 // 3)
+        fewer = "" if size == sizes.wanted else ", so a step's answers take turns"
+        return replace(
+            plan,
+            kv_cache_bytes=size,
+            peak_memory_bytes=max(plan.peak_memory_bytes, peak),
+            expected_seconds=plan.expected_seconds + self._steps * self._ranks.all_reduce_max(seconds),
+            reason=f"{plan.reason} Sampling has a key-value cache of {format_size(size)}{fewer}.",
+        )
+
+    def _plan_micro_batches(self, memory_kills: int) -> Plan:
         setting, layers = self._spec.use_gradient_checkpointing, self._task.memory.layers
         min_layers = layers if setting is True or (setting == "auto" and memory_kills >= 2) else 0
         max_layers = 0 if setting is False else layers

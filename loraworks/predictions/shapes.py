@@ -2,9 +2,7 @@
 except that a row needs no answer."""
 
 from dataclasses import replace
-from typing import Any
 
-from loraworks.data.records.record import Record
 from loraworks.data.records.shapes import (
     conversation,
     gemini,
@@ -18,18 +16,18 @@ from loraworks.data.records.shapes import (
     words,
     xlam,
 )
-from loraworks.data.records.shapes.shape import RowParts, Shape, names
+from loraworks.data.records.shapes.prompt import ANY_ANSWER, open_conversation, without_answer
+from loraworks.data.records.shapes.shape import Shape, names
 from loraworks.predictions.trained_run import TrainedRun
 from loraworks.spec import Columns
 
-_ANSWER = "some answer"
 _TEXT = replace(text.SHAPE, required={"text": names("text", "prompt")})
 # Their columns could also be those of a plain prompt, so they are tried only if training had them. Each
 # comes with an answer in the form that it takes.
 _SPECIAL = (
     (xlam.SHAPE, [{"name": "tool", "arguments": {}}]),
-    (squad.SHAPE, [_ANSWER]),
-    *((shape, _ANSWER) for shape in multiple_choice.SHAPES),
+    (squad.SHAPE, [ANY_ANSWER]),
+    *((shape, ANY_ANSWER) for shape in multiple_choice.SHAPES),
 )
 _TRAINING_ONLY = {"chosen", "rejected", "reasoning", "label", "labels", "loss_mask", "train_if", "skip_if"}
 
@@ -56,12 +54,12 @@ def input_shapes(run: TrainedRun) -> tuple[Shape, ...]:
             return (*pairs, words.IN_TEXT, _TEXT, words.SHAPE, token_ids.SHAPE)
         return (*pairs, _TEXT, token_ids.SHAPE)
     whole = [conversation.SHAPE, gemini.SHAPE]
-    answered = [*(each for each in _SPECIAL if each[0].name in trained), (pair.SHAPE, _ANSWER)]
+    answered = [*(each for each in _SPECIAL if each[0].name in trained), (pair.SHAPE, ANY_ANSWER)]
     if reads_answers(run):
         return (pair.AFTER_MESSAGES, hermes.SHAPE, *whole, *(shape for shape, _ in answered))
     if not run.heads:
-        whole = [replace(shape, build=_open_conversation) for shape in whole]
-    return (hermes.SHAPE, *whole, *(_without_answer(*each) for each in answered))
+        whole = [open_conversation(shape) for shape in whole]
+    return (hermes.SHAPE, *whole, *(without_answer(*each) for each in answered))
 
 
 def input_columns(run: TrainedRun, given: Columns | None) -> Columns:
@@ -72,27 +70,3 @@ def input_columns(run: TrainedRun, given: Columns | None) -> Columns:
     if other in parts:
         parts[own] = parts.pop(other)
     return Columns(**parts)
-
-
-def _open_conversation(row: RowParts) -> Record:
-    """Read a conversation up to its last answer, which may be missing or empty."""
-    prompt = Record(row.read_messages("messages", row.take("messages"))).prompt_turns()
-    record = conversation.complete(Record([*prompt, {"role": "assistant", "content": _ANSWER}]), row)
-    return replace(record, messages=record.prompt_turns())
-
-
-def _without_answer(shape: Shape, answer: Any) -> Shape:
-    def build(row: RowParts) -> Record:
-        row.values["completion"] = answer
-        record = shape.build(row)
-        return replace(record, messages=record.prompt_turns())
-
-    matches = shape.matches
-    return replace(
-        shape,
-        name="prompt" if shape is pair.SHAPE else shape.name,
-        build=build,
-        required={part: known for part, known in shape.required.items() if part != "completion"},
-        optional={part: known for part, known in shape.optional.items() if part != "reasoning"},
-        matches=(lambda values: matches(values | {"completion": answer})) if matches else None,
-    )

@@ -12,7 +12,7 @@ from loraworks.formats.plan import MemorySavings, Plan, PlanReport
 from loraworks.ipc.progress import ProgressReporter
 from loraworks.memory.insufficient import InsufficientMemoryError
 from loraworks.planning.advice import suggestions
-from loraworks.planning.estimate import estimate
+from loraworks.planning.estimate import estimate, working_memory
 from loraworks.planning.tuner import Tuner
 from loraworks.run.load import LoadedRun, can_shard, load, open_device, with_sharding_fallback
 from loraworks.run.prepare import PreparedRun, prepare
@@ -111,9 +111,10 @@ def _with_advice(report: PlanReport, run: PreparedRun, plan: Plan | None) -> Pla
     parts = run.parameter_bytes()
     rest = max(0, report.peak_memory_bytes - sum(parts.values()))
     activations = min(rest, longest.peak(layers) * tokens // length)
+    parts |= working_memory(activations, min(rest, plan.kv_cache_bytes or 0) if plan else 0)
     advice = {
         "estimated": False,
-        "memory_by_part": parts | {"activations": activations, "runtime": rest - activations},
+        "memory_by_part": parts | {"runtime": max(0, report.peak_memory_bytes - sum(parts.values()))},
         "suggestions": suggestions(
             spec, run.dtype, run.parameter_counts, length, longest, activations, layers
         ),

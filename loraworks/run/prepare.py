@@ -85,7 +85,8 @@ def _resolve(builder: TaskBuilder, device: torch.device) -> ResolvedSpec:
     # Evaluate five times, or less often if that would take over about a tenth of the run. Evaluating an
     # example costs a third of training on it.
     usual_eval_steps = max(
-        math.ceil(order.total_steps / 5), math.ceil(3 * len(builder.held_out) / order.per_step)
+        math.ceil(order.total_steps / 5),
+        math.ceil(3 * len(builder.held_out) * builder.held_out_weight / order.per_step),
     )
     return ResolvedSpec.of(
         spec,

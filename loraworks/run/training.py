@@ -15,6 +15,7 @@ from loraworks.engine.checkpoints import Checkpoint
 from loraworks.engine.loop import Baseline, LoopResult, TrainingLoop
 from loraworks.engine.step import StepRunner
 from loraworks.errors import DoesNotFitError, SpecError, writing_to
+from loraworks.evaluation.reward_verdicts import reward_verdicts
 from loraworks.evaluation.verdicts import Curves, verdicts
 from loraworks.formats import outputs
 from loraworks.formats.checkpoint import RunIdentity
@@ -76,7 +77,8 @@ def run_training(
             _load_plan_train_and_export, request=request, progress=progress, started=started
         )
         report = _or_does_not_fit(lambda: with_sharding_fallback(prepared, later_stages))
-        found = ranks.broadcast(lambda: verdicts(report, Curves.read(output / outputs.METRICS)))
+        judge = reward_verdicts if prepared.spec.grader else verdicts
+        found = ranks.broadcast(lambda: judge(report, Curves.read(output / outputs.METRICS)))
         report = report.model_copy(update={"verdicts": found})
 
         if ranks.is_main:

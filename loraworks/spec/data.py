@@ -26,9 +26,12 @@ from loraworks.spec.fields import (
     expect,
     refuse_repeats,
 )
+from loraworks.spec.grader_templates import Variable
 from loraworks.spec.objectives import OBJECTIVES, ObjectiveName, Rows, objectives_for
 from loraworks.spec.tags import Tag
 from loraworks.spec.template_kwargs import TemplateKwargs
+
+_OF_A_PROMPT = set("prompt input passage choices system history messages tools train_if skip_if".split())
 
 
 class Filter(SettingsGroup):
@@ -200,9 +203,9 @@ class DataSpec(SettingsGroup):
     block_size: Annotated[AutoCount, Tag.DECODER] = "auto"
     """Plain text is cut into blocks of this many tokens. `auto` is 1,024, or `max_seq_length` if less."""
     objective: Annotated[ObjectiveName, Tag.TEXT] = "auto"
-    """What the model learns from the data. `auto` is `distill` if there is a `teacher_model`, `dpo` for
-    preference pairs, `kto` for answers with a true-or-false label, and otherwise `sft` (supervised
-    fine-tuning). See [Objectives](objectives.md)."""
+    """What the model learns from the data. `auto` is `grpo` if there is a `grader`, `distill` if there is a
+    `teacher_model`, `dpo` for preference pairs, `kto` for answers with a true-or-false label, and otherwise
+    `sft` (supervised fine-tuning). See [Objectives](objectives.md)."""
     orpo_prompt_loss: Annotated[bool, Tag.DECODER] = True
     """ORPO's next-token loss covers the prompt as well as the chosen answer, as it does in TRL. With `false`,
     it covers only the answer."""
@@ -249,6 +252,7 @@ class DataSpec(SettingsGroup):
         if self.heads and self.block_size != "auto":
             raise FieldError("block_size", "cannot go with heads, whose texts are not cut into blocks.")
         self._check_labels()
+        self._check_prompts()
         return self
 
     def _check_labels(self) -> None:
@@ -267,6 +271,28 @@ class DataSpec(SettingsGroup):
         """Return the objective that the settings ask for, or `auto` if that is left to the data."""
         implied = (name for name, each in OBJECTIVES.items() if getattr(self, each.required or "", None))
         return next(implied, "auto") if self.objective == "auto" else self.objective
+
+    def _check_prompts(self) -> None:
+        if not self.reads_prompts():
+            return
+        for name in ("train_on", "next_token_weight", "block_size", "user_marker"):
+            if self.differs(name) and getattr(self, name) != 0:
+                raise FieldError(name, "cannot go with GRPO, which trains only the answers that it samples.")
+        for columns in filter(None, (dataset.columns or self.columns for dataset in self.all_datasets())):
+            for part in columns.model_dump(exclude_none=True, exclude=_OF_A_PROMPT):
+                raise FieldError(
+                    f"columns.{part}",
+                    "cannot go with GRPO, which reads only prompts. Leave it out. The grader can read any "
+                    "column as {{item.NAME}}.",
+                )
+
+    def reads_prompts(self) -> bool:
+        """Say whether each row is a prompt for the model to answer, with columns for a grader."""
+        return self.requested_objective() in objectives_for(Rows.PROMPTS)
+
+    def graded_columns(self) -> list[Variable]:
+        """Return what the grader's templates read of each prompt's row. The data settings have no grader."""
+        return []
 
     def asks_for_labels(self) -> bool:
         """Say whether the settings say that each answer has a true-or-false label."""

@@ -132,8 +132,10 @@ _UNSUPPORTED = _by_name(
         "unfrozen_parameters *layers_to_transform",
         "The loss has no label smoothing": "*label_smoothing*",
         "The reference is always the model as it was before training": "ref_model* sync_ref_model",
-        "The prompt and the answer have one limit together, max_seq_length": "max_prompt_len* "
-        "max_completion_length",
+        "The prompt and the answer have one limit together, max_seq_length": "max_prompt_len*",
+        "An answer in the data is limited by max_seq_length, and a sampled one by max_completion_tokens": (
+            "max_completion_length"
+        ),
         "Plugins are not run": "plugins",
         "An epoch's last step always takes the examples that are left": "dataloader_drop_last",
     }

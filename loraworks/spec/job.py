@@ -30,6 +30,7 @@ from loraworks.spec.fields import (
     refuse_repeats,
 )
 from loraworks.spec.foreign_names import hint_for_foreign_name
+from loraworks.spec.grader_templates import Variable
 from loraworks.spec.graders import Grader
 from loraworks.spec.images import ImageSpec
 from loraworks.spec.objectives import OBJECTIVES, foreign_settings, objectives_with
@@ -39,6 +40,7 @@ from loraworks.spec.trackers import TRACKERS, TrackerName
 # What a stored spec means if it lacks these settings, as those of the first release do.
 AS_FIRST_RELEASE = {"defaults_version": 1, "warmup_ratio": "auto"}
 FIRST_RELEASE_SCHEDULE = {"num_epochs": 3, "learning_rate": 2e-4, "warmup_ratio": 0}  # what `auto` was then
+MAX_GENERATIONS, MAX_COMPLETION_TOKENS = 256, 32_768
 
 
 class Spec(ImageSpec):
@@ -115,6 +117,21 @@ class Spec(ImageSpec):
     from."""
     grader: Annotated[Grader | None, Tag.DECODER] = None
     """What gives each sampled answer its reward in reinforcement learning. See [Graders](graders.md)."""
+    num_generations: Annotated[
+        int, Field(ge=2, le=MAX_GENERATIONS), BeforeValidator(not_bool), Tag.DECODER
+    ] = 8
+    """The number of answers that GRPO samples for each prompt, which make a group. `batch_size` counts the
+    prompts."""
+    max_completion_tokens: Annotated[
+        int, Field(ge=1, le=MAX_COMPLETION_TOKENS), BeforeValidator(not_bool), Tag.DECODER
+    ] = 512
+    """The most tokens in an answer that GRPO samples. With its prompt, it also stays within
+    `max_seq_length`."""
+    temperature: Annotated[float, Field(ge=0.01, le=2), BeforeValidator(not_bool), Tag.DECODER] = 1
+    """The temperature at which GRPO samples answers, in training and on the held-out prompts."""
+    kl_weight: Annotated[NonNegative, Tag.DECODER] = 0
+    """The weight of GRPO's KL divergence from the model that training starts from (TRL's `beta`). With 0, no
+    reference model is run."""
     kto_beta: Annotated[Positive, Tag.GENERATIVE] = 0.1
     """KTO's beta. A higher value keeps the model closer to the one that it started from."""
     desirable_weight: Annotated[Positive, Tag.GENERATIVE] = 1
@@ -280,6 +297,11 @@ class Spec(ImageSpec):
     def _check_adapter(self) -> Self:
         if self.method == "full" and (lora_only := self.changed(Tag.LORA_ONLY)):
             raise FieldError(lora_only[0], "cannot go with method=full, which has no adapter. Leave one out.")
+        if self.parallelism == "fsdp" and self.grader:
+            raise FieldError(
+                "parallelism",
+                "cannot be fsdp with GRPO, which would gather every layer for each token. Set ddp.",
+            )
         if self.parallelism == "fsdp" and (name := self.unshardable()):
             raise FieldError(
                 name, "cannot go with parallelism=fsdp, which supports only plain LoRA. Set parallelism=ddp."
@@ -295,7 +317,8 @@ class Spec(ImageSpec):
 
     def unshardable(self) -> str | None:
         """Return the name of a changed setting that FSDP does not support, if there is one."""
-        return next(iter(self.changed(Tag.NO_FSDP)), None)
+        # Sampling would gather every layer again for each token.
+        return "grader" if self.grader else next(iter(self.changed(Tag.NO_FSDP)), None)
 
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
@@ -319,6 +342,9 @@ class Spec(ImageSpec):
             self.head_of(evaluation, f"evaluations.{index}.head")
         return self
 
+    def graded_columns(self) -> list[Variable]:
+        return self.grader.columns() if self.grader and self.reads_prompts() else []
+
     def scores_choices(self) -> bool:
         return any(evaluation.kind == "multiple_choice" for evaluation in self.evaluations)
 
@@ -336,6 +362,10 @@ class Spec(ImageSpec):
     def _check_training(self) -> Self:
         if self.compile is True and not self.fast_path:
             raise FieldError("compile", "applies to the fast path, but fast_path is false. Leave one out.")
+        if self.batch_tokens and self.grader:
+            raise FieldError(
+                "batch_tokens", "cannot go with GRPO, whose answers have no length yet. Set batch_size."
+            )
         if self.batch_tokens and self.batch_size != "auto":
             raise FieldError("batch_tokens", "and batch_size cannot go together. Keep one.")
         if self.warmup_ratio not in ("auto", 0) and self.warmup_steps:

@@ -13,6 +13,7 @@ class Rows(Enum):
     ANSWERS = "answers or text to imitate"
     PAIRS = "chosen and rejected answers"
     LABELLED = "answers with true-or-false labels"
+    PROMPTS = "prompts to answer"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ _TEACHER = (
     *("teacher_model", "teacher_model_revision", "teacher_quantization", "teacher_top_k"),
     "distill_temperature",
 )
+_SAMPLING = ("grader", "num_generations", "max_completion_tokens", "temperature", "kl_weight")
 # Unless a setting asks for one, `objective: auto` takes the first that learns from the data's kind of rows.
 OBJECTIVES = {
     "sft": ObjectiveTraits(None, Rows.ANSWERS, ("heads",), Tag.TEXT, next_token_weight=1.0),
@@ -39,6 +41,7 @@ OBJECTIVES = {
     "simpo": ObjectiveTraits("simpo", Rows.PAIRS, ("simpo_beta", "simpo_gamma")),
     "kto": ObjectiveTraits("kto", Rows.LABELLED, ("kto_beta", "desirable_weight", "undesirable_weight")),
     "distill": ObjectiveTraits("distill", Rows.ANSWERS, _TEACHER, Tag.DECODER, required="teacher_model"),
+    "grpo": ObjectiveTraits("grpo", Rows.PROMPTS, _SAMPLING, Tag.DECODER, required="grader"),
 }
 
 ObjectiveName: Any = Literal[("auto", *OBJECTIVES)]

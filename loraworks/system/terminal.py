@@ -40,7 +40,8 @@ def progress_bar(counts_rows: bool = False) -> Iterator[Callable[[Mapping[str, A
             nonlocal printed
             phase, step, total = now["phase"] or now["status"], now["current_step"], now["total_steps"]
             figures = [f"{'row' if counts_rows else 'step'} {step}/{total}"] if total else []
-            figures += [] if now.get("current_loss") is None else [f"loss {now['current_loss']:.3f}"]
+            measure = "loss" if now.get("current_reward") is None else "reward"
+            figures += [] if (value := now.get(f"current_{measure}")) is None else [f"{measure} {value:.3f}"]
             figures += [f"{now['eta_seconds']:.0f} s left"] if now["eta_seconds"] else []
             figures += [f"number {now['queue_position']} in the queue"] if now.get("queue_position") else []
             if start := now.get("expected_start_at"):

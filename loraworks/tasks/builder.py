@@ -34,6 +34,7 @@ class TaskBuilder(ABC):
     order: ExampleOrder  # which examples each step takes
     training_examples: int
     held_out: list[int]  # the numbers of the held-out examples
+    held_out_weight = 1.0  # with sampling, a held-out prompt's answers as a share of a training prompt's
     mean_length: float  # of a training example, in tokens
     parameter_counts: ParameterCounts
     kept_base: KeptBase | None = None  # in a sweep, where `load` may find the weights, and leave them

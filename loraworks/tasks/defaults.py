@@ -60,6 +60,7 @@ RULES = {
     "simpo": ObjectiveRule(learning_rate=1e-4, epochs=3),
     "kto": ObjectiveRule(learning_rate=3e-4, epochs=3),
     "distill": ObjectiveRule(learning_rate=1e-3, epochs=3),
+    "grpo": ObjectiveRule(learning_rate=3e-4, epochs=3),
 }
 _WIDTH, _PER_STEP, _STEPS = 576, 8, 200
 _LORA_OVER_FULL = 10

@@ -26,11 +26,11 @@ def assert_as_on_one_device(tmp_path_factory):
         keys = "step", "loss", "grad_norm", "tokens", "eval_loss"
         return [line.get(key, 0) for line in tiny.read_jsonl(output / "metrics.jsonl") for key in keys]
 
-    def check(job, output, tolerance=1e-4):
+    def check(job, output, tolerance=1e-4, floor=1e-12):
         if (key := json.dumps(job, sort_keys=True)) not in references:
             references[key] = tmp_path_factory.mktemp("one")
             loraworks.train(job, references[key])
-        assert figures(output) == pytest.approx(figures(references[key]), rel=tolerance)
+        assert figures(output) == pytest.approx(figures(references[key]), rel=tolerance, abs=floor)
         return references[key]
 
     return check

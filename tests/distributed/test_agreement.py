@@ -33,6 +33,9 @@ def jobs(job, folder):
         }
 
     pairs = job | {"dataset_path": "examples/ferry_pairs.jsonl", "max_steps": 3, "learning_rate": 0.001}
+    # Seven prompts a step are uneven for two ranks, and one leaves a rank with none to sample.
+    grpo = job | {"grader": {"type": "pattern", "pattern": "[aeiou]"}, "max_completion_tokens": 4}
+    grpo |= {"num_generations": 4, "max_steps": 4, "dropout": 0, "learning_rate": 0.001}
     sizes = {"num_key_value_heads": 2, "intermediate_size": 16}
     halved = on("gemma2")
     tiny.model("gemma2").bfloat16().save_pretrained(halved["base_model"])
@@ -54,6 +57,8 @@ def jobs(job, folder):
         "simpo": pairs | {"objective": "simpo"},
         "kto": pairs | {"dataset_path": "examples/ferry_votes.jsonl"},
         "distill": job | {"teacher_model": on("qwen3")["base_model"], "max_steps": 3},
+        "grpo": grpo | {"batch_size": 7},
+        "grpo_alone": grpo | {"batch_size": 1, "kl_weight": 0.1},
         "full": job | {"method": "full", "rank": 16, "dropout": 0, "max_steps": 3, "learning_rate": 0.001},
         "constant": job | {"lr_scheduler": "constant"},
     }
@@ -67,6 +72,9 @@ def seen(job, jobs, folder, run_cases):
         "ddp": {"job": jobs["usual"]},
         "fsdp": {"job": jobs["usual"] | FSDP},
         **{name: {"job": jobs[name] | FSDP} for name in (*VARIANTS, "bf16")},
+        "grpo": {"job": jobs["grpo"]},
+        "grpo_alone": {"job": jobs["grpo_alone"]},
+        "grpo_pause": {"job": jobs["grpo"], "order": "pause"},
         "full": {"job": jobs["full"]},
         "from_one": {"job": jobs["constant"] | FSDP},
         "pause": {"job": job | FSDP, "order": "pause"},
@@ -115,6 +123,14 @@ def test_other_models_and_settings_shard_too(seen, jobs, folder, assert_as_on_on
     )
     assert (report["exported_step"] < report["steps"]) == (name == "best")
     assert_as_on_one_device(jobs[name], folder / name)
+
+
+@pytest.mark.parametrize("name", ["grpo", "grpo_alone"])
+def test_two_ranks_sample_and_learn_what_one_does(seen, jobs, folder, assert_as_on_one_device, name):
+    assert "error" not in seen[name][0], seen[name][0]["error"]
+    one = assert_as_on_one_device(jobs[name], folder / name, floor=1e-6)
+    assert (folder / name / "graded_answers.jsonl").read_text() == (one / "graded_answers.jsonl").read_text()
+    assert seen["grpo_pause"] == [{"stopped": "pause"}] * 2
 
 
 def test_two_ranks_train_a_whole_model_as_one_does(seen, jobs, folder, assert_as_on_one_device):

@@ -138,6 +138,9 @@ class UnusedFieldChecker:
         return any(part in self._given for part in _SETTLED_BY.get(hint, _WHOLE_ROW))
 
     def _question(self, seen: _Field) -> Finding | None:
+        if self._spec.reads_prompts():  # any text or flag may be there for the grader
+            is_in_prompt = seen.certain and seen.certain.concern in (Concern.MEDIA, Concern.ARGUMENTS)
+            return seen.certain if is_in_prompt else None
         if seen.certain:
             return seen.certain
         if seen.flags and seen.only_flags:
@@ -164,7 +167,10 @@ class UnusedFieldChecker:
         if not names:
             return None
         more = f", and {len(names) - _LISTED_FIELDS:,} more" if len(names) > _LISTED_FIELDS else ""
-        return encodable(f"these columns are not used: {', '.join(names[:_LISTED_FIELDS])}{more}.")
+        use = (
+            "not in the prompt, so only a grader can read them" if self._spec.reads_prompts() else "not used"
+        )
+        return encodable(f"these columns are {use}: {', '.join(names[:_LISTED_FIELDS])}{more}.")
 
 
 def _telling_keys(value: Any, outer: Hint, is_metadata: bool) -> Iterator[tuple[str, Any, Hint]]:

@@ -35,6 +35,8 @@ def check_data(spec: DataSpec, uploads: Uploads, seconds: float, without: Contai
 
 def resolve_objective(spec: DataSpec, datasets: Sequence[NamedStats]) -> str:
     """Return the objective that `auto` stands for, or refuse one that cannot learn from these rows."""
+    if spec.reads_prompts():  # every row has been read as one
+        return spec.requested_objective()
     found = _kinds_of_row(spec, datasets)
     likely = Rows.LABELLED if spec.asks_for_labels() else next(iter(found), Rows.ANSWERS)
     if (objective := spec.requested_objective()) == "auto":

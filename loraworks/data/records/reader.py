@@ -11,14 +11,18 @@ from typing import Any
 from loraworks.data.readers.rows import ReadOptions, Row, RowError, RowStats
 from loraworks.data.readers.sources import Source, Uploads, find_source
 from loraworks.data.records.accounting import UnusedFieldChecker
+from loraworks.data.records.columns import MISSING
 from loraworks.data.records.feedback import BAD, GOOD, FeedbackReader
+from loraworks.data.records.items import column_text, value_at
 from loraworks.data.records.labels import LabelReader, resolve_heads
 from loraworks.data.records.quality import QualityFilter
 from loraworks.data.records.record import Record, content_key
 from loraworks.data.records.row_converter import ConvertedRow, RowConverter
+from loraworks.data.records.shapes import prompt
 from loraworks.data.records.shapes.conversation import NO_ANSWER
 from loraworks.data.records.shapes.preference import EQUAL_SIDES
 from loraworks.data.records.shapes.shape import SkipRow
+from loraworks.data.records.shapes.table import SHAPES
 from loraworks.data.records.transcripts import transcript_markers
 from loraworks.errors import DataError, did_you_mean, encodable
 from loraworks.spec import Dataset, DataSpec
@@ -68,9 +72,11 @@ class RecordReader:
             dataset.columns or spec.columns,
             [*(head.column for head in spec.heads), *filter(None, [extra])],
             [*filter(None, [self._score_column, self._difficulty_column]), *harmless],
+            prompt.SHAPES if spec.reads_prompts() else SHAPES,
         )
         self._unused_fields = UnusedFieldChecker(spec, self._converter.given, self._converter.used_paths)
         self._feedback = FeedbackReader(spec, self._converter)
+        self._reads_prompts, self._graded_columns = spec.reads_prompts(), spec.graded_columns()
         self._unanswered, self._deadline = 0, math.inf
         self.as_first_release = False  # if so, equal pairs are kept, and unused fields change nothing
 
@@ -85,6 +91,7 @@ class RecordReader:
         names = next((row.fields for row in first_rows if isinstance(row.fields, dict)), {})
         stats.columns = [encodable(name[:60]) for name in list(names)[:30]]
         converter.find_usual_shape(first_rows)
+        self._refuse_missing_columns(first_rows)
         for index, row in enumerate(chain(first_rows, rows)):
             stats.rows += 1
             if stats.rows % _ROWS_BETWEEN_QUESTIONS == 0:
@@ -101,6 +108,16 @@ class RecordReader:
                 yield record
             if time.monotonic() > self._deadline:
                 return
+
+    def _refuse_missing_columns(self, first_rows: Sequence[Row]) -> None:
+        """Raise one error, and not one for each row, if none of the first rows has what the grader reads."""
+        items = [(row.place, row.fields) for row in first_rows if isinstance(row.fields, dict)]
+        for variable in self._graded_columns if items else ():
+            if all(value_at(variable.path, fields) is MISSING for _, fields in items):
+                try:
+                    column_text(variable, items[0][1])
+                except RowError as error:
+                    raise DataError(encodable(f"{items[0][0]}: {error}"), "grader") from None
 
     def read_until(self, deadline: float) -> bool:
         """Read and discard rows until this `time.monotonic()`. Return whether all of them were read."""
@@ -143,7 +160,7 @@ class RecordReader:
             raise DataError(
                 f"{self.source.name}: {scope} has an assistant turn to learn from. Add the answers. If they "
                 "have a column of their own, name it in columns.completion, and the messages in "
-                "columns.prompt."
+                "columns.prompt. To learn from rewards instead, set a grader."
             )
 
     def finish(self) -> None:
@@ -196,6 +213,10 @@ class RecordReader:
             raise RowError(
                 "it has bytes that are not valid text. Save it as UTF-8, or set encoding."
             ) from None
+        if self._reads_prompts:
+            record.item = row.fields
+            for variable in self._graded_columns:
+                column_text(variable, row.fields)
         score = self._read_other_columns(record, converted.fields)
         if not self.as_first_release:
             self._feedback.read(converted, stats.feedback)

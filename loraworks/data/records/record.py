@@ -52,6 +52,7 @@ class Record:
     difficulty: float = 0.0
     key: int = 0  # see `content_key`
     targets: dict[str, Any] | None = None  # each head's label, by the head's name
+    item: dict[str, Any] | None = None  # the whole row, if `messages` is a prompt whose answers are graded
     extra: Any = None  # the cell that the reader's caller asked for
 
     def to_json(self) -> dict[str, Any]:

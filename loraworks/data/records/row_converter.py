@@ -17,7 +17,7 @@ from loraworks.data.records.columns import (
     outside_paths,
     without_indexes,
 )
-from loraworks.data.records.detection import Match, matches_by_shape, why_unclear
+from loraworks.data.records.detection import Match, listed_columns, matches_by_shape, why_unclear
 from loraworks.data.records.record import Record
 from loraworks.data.records.shapes.shape import NestedShape, RowParts, Shape, SkipRow
 from loraworks.data.records.shapes.table import NESTED_SHAPES, SHAPES
@@ -173,6 +173,11 @@ class RowConverter:
         absent = {
             part: wanted for part, wanted in self.given.items() if not find_column(wanted, tuple(available))
         }
+        if self._spec.reads_prompts() and not (absent or matches):
+            return (
+                f"{listed_columns(tuple(fields))}, and none of them is known to hold a prompt. Set "
+                'columns.prompt=NAME, or join several columns with a template such as "{a} {b}".'
+            )
         return why_unclear(tuple(fields), absent, matches)
 
     def cell(self, fields: Fields, reference: Reference, default: Any = None) -> Any:

@@ -4,6 +4,7 @@ The matching is done by transformers' streaming `ResponseParser`. It needs a des
 markup, which few tokenizers have, so this module builds one from the syntaxes of the chat template.
 """
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,11 @@ class Response:
         return Response(
             self.reasoning + more.reasoning, self.answer + more.answer, self.tool_calls + more.tool_calls
         )
+
+    def as_text(self) -> str:
+        """Return the answer, followed by a line for each tool call."""
+        calls = (f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in self.tool_calls)
+        return "\n".join([self.answer.strip(), *calls]).strip()
 
 
 @dataclass(frozen=True)

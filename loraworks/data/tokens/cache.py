@@ -102,7 +102,8 @@ def _write(folder: Path, sequences: Iterable[TokenSequence]) -> dict[str, int]:
             ids.write(array("I", sequence.ids))
             trained.write(mask)
             key = (record.key + sequence.block) % 2**64
-            extras_end += extras.write(json.dumps(sequence.extras).encode()) if sequence.extras else 0
+            if sequence.extras:  # a row that is kept for a grader may have dates and decimals
+                extras_end += extras.write(json.dumps(sequence.extras, default=str).encode())
             about = record.row, key, record.difficulty, sequence.truncated, extras_end
             rows.append((tokens, length, mask.count(1, 1), *about))
             count, tokens = count + 1, tokens + length

@@ -20,6 +20,8 @@ class Example(NamedTuple):
     - `prompt`: the position of the last token before the last answer.
     - `sides`: for a preference pair, whose sequences lie end to end, the length and the sign of each.
     - `label`: whether the answer is good, for KTO.
+    - `item`, `place` and `tools`: a prompt's row, where that is, and the tools that its answer may call.
+    - `advantage`: how much better a sampled answer is than the others to its prompt.
 
     An encoder-decoder's sequence is its source, which is not trained, and then its target.
     """

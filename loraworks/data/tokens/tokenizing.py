@@ -152,6 +152,9 @@ class RecordTokenizer:
     def _found(
         self, record: Record, rendered: list[Rendered], encodings: list[Any], follows: bool
     ) -> list[TokenSequence]:
+        if record.item is not None:
+            extras = {"item": record.item, "place": record.place, "tools": record.tools}
+            return [TokenSequence(record, encodings[0].ids, [], extras=extras)]
         if record.trained_spans is not None:
             spans = token_spans(encodings[0], record.trained_spans)
             found = [with_targets(TokenSequence(record, encodings[0].ids, spans), self._spec.heads, [])]
@@ -238,6 +241,8 @@ class RecordTokenizer:
             return [] if record.text is None else [Rendered(text, []) for text in record.texts()]
         renderer = SourceAndTarget(self._spec.train_on) if self._kind == "encoder_decoder" else self.renderer
         tools, kwargs = record.tools, record.chat_template_kwargs
+        if record.item is not None:
+            return [self.renderer.prompt(record.messages, tools, kwargs)]
         if record.chosen is None or record.rejected is None:
             # A label is about the last answer, so any earlier ones are only context.
             first = 0 if record.label is None else record.last_answer()
@@ -303,6 +308,8 @@ class RecordTokenizer:
 
     def _within_limits(self, found: list[TokenSequence]) -> tuple[list[TokenSequence], str]:
         """Return the sequences that are kept, and the reason why the others are dropped."""
+        if found and found[0].record.item is not None:
+            return self._with_room_to_answer(found[0])
         kept, reason = [], NO_LABEL if self._spec.heads else "no trained token"
         for sequence in found:
             if not (fitted := self._fitted(sequence)):
@@ -320,6 +327,16 @@ class RecordTokenizer:
         if whole and self._trains_prompts_of_pairs and kept[0].spans[0][0] > 1:
             kept.insert(0, prompt_side(kept[0]))
         return [joined(kept)] if whole else [], reason
+
+    def _with_room_to_answer(self, prompt: TokenSequence) -> tuple[list[TokenSequence], str]:
+        """A prompt is never cut, since it would lose its question or the start of the model's turn."""
+        if len(prompt.ids) >= self._longest and self._spec.overlong == "error":
+            raise RowError(
+                f"its prompt has {len(prompt.ids)} tokens, which leaves no room for an answer within "
+                f"max_seq_length, {self._longest}. Raise that, or set overlong to drop."
+            )
+        fits = len(prompt.ids) < self._longest and self._fitted(prompt)
+        return [prompt] if fits else [], "no room for an answer within max_seq_length"
 
     def _fitted(self, sequence: TokenSequence) -> TokenSequence | None:
         """Truncate a sequence to `max_seq_length`, or return None if overlong rows are to be dropped."""

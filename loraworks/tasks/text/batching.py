@@ -1,20 +1,23 @@
 """Fetching a language model's examples, and what it costs to put them in one micro-batch."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from loraworks.data.prepare import PreparedData
 from loraworks.data.tokens.examples import Example
 from loraworks.engine.task import Batching
 from loraworks.fast.parts import Part
 from loraworks.inference.text_model import TextModel
+from loraworks.spec import Spec
+from loraworks.tasks.text.prompts import longest_examples
 
 # One more micro-batch takes about as long as this many tokens of padding.
 _OVERHEAD_TOKENS = {"cpu": 160, "mps": 1024, "cuda": 4096}
 
 
 class TextBatching(Batching):
-    def __init__(self, data: PreparedData, model: TextModel, *, one_at_a_time: bool) -> None:
-        self._data, self._model = data, model
+    def __init__(self, spec: Spec, data: PreparedData, model: TextModel, *, one_at_a_time: bool) -> None:
+        self._spec, self._data, self._model = spec, data, model
         if one_at_a_time:
             self.max_tokens = 1
 
@@ -22,7 +25,7 @@ class TextBatching(Batching):
         return [self._data.example(number) for number in numbers]
 
     def longest(self, count: int) -> list[Example]:
-        return self._data.longest(count)
+        return longest_examples(self._spec, self._data, count)
 
     def shortened(self, example: Example, length: int) -> Example:
         return example.shortened(length)
@@ -32,6 +35,12 @@ class TextBatching(Batching):
 
     def cost(self, examples: Sequence[Example]) -> int:
         return self._model.path.cost(examples)
+
+    def bundles(self, examples: Sequence[Example]) -> list[list[Example]]:
+        """The answers to a prompt have its number, and follow one another."""
+        if not self._data.has_prompts:
+            return super().bundles(examples)
+        return [list(answers) for _, answers in groupby(examples, lambda example: example.number)]
 
     def groups(self, examples: Sequence[Example]) -> list[list[Example]]:
         """Group padded examples by length, wherever the padding saved outweighs another micro-batch."""

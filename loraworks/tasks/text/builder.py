@@ -19,6 +19,7 @@ from loraworks.fast.layers import join_weights
 from loraworks.fast.path import joins_projections
 from loraworks.formats.checkpoint import RunIdentity
 from loraworks.formats.provenance import BaseModelVersion, Origin
+from loraworks.grading.runner import GraderRunner
 from loraworks.hub.fingerprint import what_changed
 from loraworks.hub.vocabulary import load_vocabulary
 from loraworks.inference.heads import Head, load_heads
@@ -35,6 +36,7 @@ from loraworks.models.targets import fused_experts
 from loraworks.spec import ResolvedSpec, Spec
 from loraworks.tasks.builder import TaskBuilder
 from loraworks.tasks.defaults import TextJob, text_defaults, with_defaults
+from loraworks.tasks.text.prompts import held_out_answers, longest_examples, mean_length, notes_on_prompts
 from loraworks.tasks.text.settings import check_model, notes_on_labels, with_loss_weights
 from loraworks.tasks.text.task import text_task
 from loraworks.tasks.text.teacher import TeacherPass, check_teacher
@@ -64,7 +66,13 @@ class TextTaskBuilder(TaskBuilder):
         self.notes += notes_on_labels(spec, data.label_counts)
         self.fingerprint, self.order = data.fingerprint, data.order(spec)
         self.training_examples, self.held_out = len(data.train), data.held_out.tolist()
-        self.mean_length = float(data.lengths[data.train].mean())
+        self.mean_length = mean_length(self.spec, data)
+        self.notes += notes_on_prompts(self.spec, data)
+        self._grader = GraderRunner(spec.grader) if spec.grader else None
+        if self._grader:
+            prompts = (data.example(number).extras for number in self._used_examples())
+            self._grader.check_rows((extras["place"], extras["item"]) for extras in prompts)
+            self.held_out_weight = held_out_answers(spec, data) / spec.num_generations
         self._notes_on_teacher: list[str] = []
         if spec.teacher_model:
             check_teacher(spec, data, self._used_examples())
@@ -89,7 +97,7 @@ class TextTaskBuilder(TaskBuilder):
     def longest_activations(
         self, spec: Spec, dtype: torch.dtype, tiled: bool = False
     ) -> tuple[Activations, int]:
-        longest, config = self.data.longest(1), self.data.vocabulary.config
+        longest, config = longest_examples(self.spec, self.data, 1), self.data.vocabulary.config
         return trace(spec, config, dtype, longest, expected_parts(spec, config), tiled), len(longest[0].ids)
 
     def load(
@@ -119,7 +127,9 @@ class TextTaskBuilder(TaskBuilder):
         dropout = text_model.plain.dropout
         if spec.fast_path and joins_projections(dropout.drops, dropout.hashed):
             join_weights(text_model.model)
-        return text_task(spec, self.data, self.origin.base_model, text_model, self._comparison, notes)
+        return text_task(
+            spec, self.data, self.origin.base_model, text_model, self._comparison, self._grader, notes
+        )
 
     def _with_adapter_and_heads(
         self, spec: Spec, base: PreTrainedModel, dtype: torch.dtype, notes: list[str]

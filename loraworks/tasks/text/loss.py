@@ -1,7 +1,7 @@
 """A language model's loss: one forward pass, read by each of the run's objectives."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 
 from loraworks.data.prepare import PreparedData
@@ -39,6 +39,7 @@ class TextLoss(Loss):
             hidden=any(each.hidden for each in needs),
             routers=any(each.routers for each in needs),
             logits=any(each.logits for each in needs),
+            temperature=next((each.temperature for each in needs if each.temperature != 1), 1),
         )
 
     def counts(self, examples: Sequence[Example]) -> dict[str, int]:
@@ -46,12 +47,18 @@ class TextLoss(Loss):
 
     def sums(self, examples: Sequence[Example], step: int | None) -> Sums:
         self._memory.wait_for_offloading()
-        output = self._model.path.run(sequences_of(examples), step, self._needs)
+        sequences = sequences_of(examples)
+        for objective in self.objectives:
+            objective.before_forward(sequences, self._needs)
+        output = self._model.path.run(sequences, step, self._needs)
         return {
             objective.name if key == "loss" else f"{objective.name}/{key}": value
             for objective in self.objectives
             for key, value in objective.sums(output, examples).items()
         }
+
+    def learns_from(self, example: Example) -> bool:
+        return any(objective.learns_from(example) for objective in self.objectives)
 
     def metrics(self, sums: Sums, counts: Mapping[str, int], held_out: bool) -> Metrics:
         losses = super().metrics(sums, counts, held_out)
@@ -83,4 +90,6 @@ class TextLoss(Loss):
             objective.survey(numbers, sum_over)
 
     def unchanged_weights(self) -> AbstractContextManager[None]:
+        if any(objective.changes_weights for objective in self.objectives):
+            return nullcontext()
         return self._model.path.unchanged_weights()

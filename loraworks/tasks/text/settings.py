@@ -17,7 +17,7 @@ from loraworks.models.base import meta_model
 from loraworks.models.sharding import shardable
 from loraworks.models.targets import linear_layers, notes_on_ignored_names
 from loraworks.spec import Spec, Tag
-from loraworks.spec.objectives import OBJECTIVES, objectives_with
+from loraworks.spec.objectives import OBJECTIVES, Rows, objectives_with
 
 _UNBALANCED = 2  # the ratio between the total weights of good and bad answers that gets a note
 
@@ -119,6 +119,8 @@ def with_loss_weights(spec: Spec, config: PreTrainedConfig) -> Spec:
         owner = objectives_with(name)[0]
         if (rows := OBJECTIVES[owner].rows) is objective.rows:
             problem = f"the objective is {spec.objective}. Set objective={owner}, or leave it out"
+        elif rows is Rows.PROMPTS:
+            problem = "there is no grader. Set one to train with GRPO, or leave it out"
         else:
             problem = f"the data has no {rows.value}. Leave it out"
         raise SpecError(f"{name} is set, but {problem}.", name)
@@ -129,7 +131,9 @@ def with_loss_weights(spec: Spec, config: PreTrainedConfig) -> Spec:
         )
     usual = 0.0 if architecture(config) == "encoder" else objective.next_token_weight
     router = spec.router_loss_weight if _has_balance_loss(config) else "auto"
-    if _has_balance_loss(config) and router == "auto":
+    if objective.rows is Rows.PROMPTS:  # the routers' loss would need a backward pass of every answer
+        router = router or "auto"
+    elif _has_balance_loss(config) and router == "auto":
         router = float(config.get_text_config().router_aux_loss_coef or 0)
     next_token = usual if spec.next_token_weight == "auto" else spec.next_token_weight
     return spec.model_copy(update={"next_token_weight": next_token, "router_loss_weight": router})

@@ -18,6 +18,7 @@ from loraworks.fast.path import FastPath
 from loraworks.formats.plan import FastPathReport, MemorySavings
 from loraworks.formats.provenance import BaseModelVersion
 from loraworks.formats.report import ExportedStep, TaskResult
+from loraworks.grading.runner import GraderRunner
 from loraworks.inference.text_model import TextModel
 from loraworks.ipc.progress import ProgressReporter
 from loraworks.models.adapter import notes_on_untrained_modules
@@ -29,6 +30,7 @@ from loraworks.tasks.text.batching import TextBatching
 from loraworks.tasks.text.loss import TextLoss
 from loraworks.tasks.text.memory import TextMemory
 from loraworks.tasks.text.objectives.head_loss import commonest_label_accuracy
+from loraworks.tasks.text.rollouts import GroupSampler
 
 
 def text_task(
@@ -37,11 +39,12 @@ def text_task(
     base: BaseModelVersion | None,
     model: TextModel,
     comparison: Comparison,
+    grader: GraderRunner | None,
     notes: list[str],
 ) -> Task:
     parameters = {name: p for name, p in model.model.named_parameters() if p.requires_grad}
     parameters |= {f"heads.{name}": p for head in model.heads for name, p in head.tensors().items()}
-    if one_at_a_time := _rotary_depends_on_batch(data):
+    if one_at_a_time := _rotary_depends_on_batch(spec, data):
         notes.append(
             "The model's rotary scaling depends on a micro-batch's longest example, so each goes alone."
         )
@@ -50,6 +53,9 @@ def text_task(
 
     def export(exported: ExportedStep, folder: Path, progress: ProgressReporter) -> TaskResult:
         memory.apply(MemorySavings())
+        if grader:
+            notes.extend(grader.notes())
+            grader.close()
         fields: dict[str, Any] = {**vars(comparison.run(model, progress, folder))}
         for objective in loss.objectives:
             fields |= objective.report_fields()
@@ -73,9 +79,10 @@ def text_task(
         parameters=parameters,
         group_of=partial(_parameter_group, spec),
         upgrade_checkpoint=ModelParts.of(unwrapped(model.model)).upgraded_checkpoint,
-        batching=TextBatching(data, model, one_at_a_time=one_at_a_time),
+        batching=TextBatching(spec, data, model, one_at_a_time=one_at_a_time),
         loss=loss,
         memory=memory,
+        sampler=GroupSampler(spec, data, model, grader) if grader else None,
         choose_path=partial(_choose_path, spec, data, model, notes),
         export=export,
         notes=notes,
@@ -128,8 +135,9 @@ def _choose_path(
     return report
 
 
-def _rotary_depends_on_batch(data: PreparedData) -> bool:
+def _rotary_depends_on_batch(spec: ResolvedSpec, data: PreparedData) -> bool:
     """LongRoPE changes its frequencies for a whole batch once any row exceeds the original context."""
     rope = getattr(data.vocabulary.config.get_text_config(), "rope_parameters", None) or {}
     original_context = rope.get("original_max_position_embeddings", math.inf)
-    return rope.get("rope_type") == "longrope" and int(data.lengths.max()) > original_context
+    longest = int(data.lengths.max()) + spec.max_completion_tokens * data.has_prompts
+    return rope.get("rope_type") == "longrope" and longest > original_context

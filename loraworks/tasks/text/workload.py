@@ -16,6 +16,7 @@ from loraworks.models.initial_adapter import with_initial_adapter
 from loraworks.planning.estimate import Workload
 from loraworks.spec import Spec
 from loraworks.tasks.defaults import TextJob, text_defaults, with_defaults
+from loraworks.tasks.text.prompts import cache_sizes, longest_examples, mean_length
 from loraworks.tasks.text.settings import check_model
 from loraworks.tasks.text.teacher import teacher_bytes
 from loraworks.tasks.text.tracing import expected_parts, trace
@@ -26,10 +27,8 @@ _ASSUMED_LENGTH, _ASSUMED_PER_STEP = 2048, 8
 def text_workload(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Workload:
     config = load_config(spec.base_reference)
     spec, parameter_counts, notes = check_model(with_initial_adapter(spec, uploads), config)
-    spec, auto_settings, worst, per_step, steps, mean_length = _examples_and_steps(
-        spec, config, uploads, notes
-    )
-    parts = expected_parts(spec, config)
+    spec, auto_settings, worst, per_step, steps, mean = _examples_and_steps(spec, config, uploads, notes)
+    parts, per_device = expected_parts(spec, config), -(-per_step // spec.num_devices)
 
     return Workload(
         spec=spec,
@@ -37,11 +36,11 @@ def text_workload(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Workload:
         worst=worst,
         per_step=per_step,
         steps=steps,
-        mean_length=mean_length,
+        mean_length=mean,
         flops=_flops(
             config,
             parameter_counts.shardable or parameter_counts.quantizable or parameter_counts.total,
-            mean_length,
+            mean,
         ),
         length=lambda example: len(example.ids),
         cost=lambda micro_batch: token_count(micro_batch, parts),
@@ -51,6 +50,7 @@ def text_workload(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Workload:
         auto_settings=auto_settings,
         traced_in_tiles=lambda micro_batch: trace(spec, config, dtype, micro_batch, parts, tiled=True),
         teacher_bytes=sum(teacher_bytes(spec, dtype, len(worst[0].ids))) if spec.teacher_model else 0,
+        cache=cache_sizes(spec, config, dtype, len(worst[0].ids), per_device) if spec.grader else None,
     )
 
 
@@ -87,10 +87,10 @@ def _examples_and_steps(
     spec = data.applied_to(spec)
     spec, auto_settings = with_defaults(spec, text_defaults(TextJob.of(spec, data)))
     order = data.order(spec)
-    worst = data.longest(min(256, -(-order.per_step // spec.num_devices)))
+    answers = spec.num_generations if data.has_prompts else 1
+    worst = longest_examples(spec, data, min(256, answers * -(-order.per_step // spec.num_devices)))
     notes += data.notes
-    mean_length = float(data.lengths[data.train].mean())
-    return spec, auto_settings, worst, order.per_step, order.total_steps, mean_length
+    return spec, auto_settings, worst, order.per_step, order.total_steps, mean_length(spec, data)
 
 
 def _flops(config: Any, in_layers: int, length: float) -> float:

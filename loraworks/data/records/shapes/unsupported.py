@@ -91,6 +91,7 @@ SHAPES = (
     _refused(
         "prompts for reinforcement learning, in verl's format",
         ["prompt", "reward_model"],
-        "To train on the expected answers, set columns.completion=reward_model.ground_truth.",
+        "To learn from rewards, set a grader that reads {{item.reward_model.ground_truth}}. To train on the "
+        "expected answers, set columns.completion=reward_model.ground_truth.",
     ),
 )

@@ -20,6 +20,7 @@ class Objective(ABC):
     name: str
     weight: float
     needs: RequestedOutputs
+    changes_weights = False  # for a while, in `before_forward`
 
     @abstractmethod
     def count(self, examples: Sequence[Example]) -> int:
@@ -28,6 +29,13 @@ class Objective(ABC):
     @abstractmethod
     def sums(self, output: ForwardOutput, examples: Sequence[Example]) -> Sums:
         """Return the term's sum as `loss`, and any other sums that `metrics` needs."""
+
+    def learns_from(self, example: Example) -> bool:
+        """Do this objective's part of `Loss.learns_from`."""
+        return True
+
+    def before_forward(self, sequences: Sequence[Example], needs: RequestedOutputs) -> None:  # noqa: B027
+        """Run whatever must come before a micro-batch's forward pass, which has these arguments."""
 
     def metrics(self, sums: Mapping[str, torch.Tensor], count: int) -> Metrics:
         """Return what is logged beside the term's loss."""
