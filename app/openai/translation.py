@@ -53,7 +53,10 @@ def spec_of(context: Context, request: JobRequest) -> Spec:
         if name in own and other in theirs:
             theirs_is = _OPENAI_NAMES.get(other, f"hyperparameters.{other}")
             raise SpecError(f"{name} and {theirs_is} set the same thing. Keep one.", name)
-    settings = {"name": request.suffix} | theirs | own
+    # Rows with true-or-false labels must not turn a job that asks to be supervised into KTO.
+    is_supervised = request.method and request.method.type == "supervised"
+    objective = {"objective": "sft"} if is_supervised and not own.keys() & {"teacher_model", "grader"} else {}
+    settings = {"name": request.suffix} | objective | theirs | own
     # OpenAI trains on the whole file, unless something here asks for a held-out share.
     return Spec.parse(settings if Spec.parse(settings).needs_held_out() else {"eval_fraction": 0} | settings)
 

@@ -340,6 +340,11 @@ class Spec(ImageSpec):
         refuse_repeats("evaluations", [evaluation.title for evaluation in self.evaluations])
         for index, evaluation in enumerate(self.evaluations):
             self.head_of(evaluation, f"evaluations.{index}.head")
+            if evaluation.columns and evaluation.columns.label:
+                raise FieldError(
+                    f"evaluations.{index}.columns.label",
+                    "is only for training with KTO. To evaluate on the good answers, use columns.train_if.",
+                )
         return self
 
     def graded_columns(self) -> list[Variable]:

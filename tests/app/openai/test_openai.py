@@ -250,6 +250,12 @@ def test_a_bad_job_is_refused_by_name(client, job, llama, param, changes):
     assert refused.value.body["message"].startswith(param)
 
 
+def test_a_job_that_asks_to_be_supervised_does_not_become_kto(client, llama):
+    file = upload(client, [tiny.chat("tea", "yes") | {"label": label} for label in (True, False)])
+    with pytest.raises(openai.BadRequestError, match="train_if=label"):
+        client.fine_tuning.jobs.create(model=llama, training_file=file, method={"type": "supervised"})
+
+
 @pytest.mark.parametrize(
     ("param", "changes"),
     [

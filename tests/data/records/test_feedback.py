@@ -122,6 +122,10 @@ def test_bad_labels_are_refused_with_and_without_a_model(spec_of, vocabulary, ro
         ({"objective": "dpo", "columns": {"label": "vote"}}, "columns.label is for kto"),
         ({"objective": "kto", "train_on": "all"}, "train_on cannot be all"),
         ({"objective": "kto", "dpo_beta": 1}, "dpo_beta applies to objective=dpo"),
+        (
+            {"evaluations": [{"kind": "perplexity", "path": "a", "columns": {"label": "b"}}]},
+            "only for training",
+        ),
     ],
 )
 def test_settings_that_kto_cannot_honour_are_refused(spec_of, settings, message):
