@@ -2,20 +2,31 @@
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, ConfigDict
 from sqlalchemy import select
 from starlette.concurrency import run_in_threadpool
 
-from app.admission import DELETIONS, LISTINGS, REPORTS, UPLOADS, AdmittedRoute, admit, admitted, run_charged
+from app.admission import (
+    DELETIONS,
+    LISTINGS,
+    REPORTS,
+    SPECS,
+    UPLOADS,
+    AdmittedRoute,
+    admit,
+    admitted,
+    run_charged,
+)
 from app.context import Context, Service
-from app.datasets import logic
+from app.datasets import logic, previews
 from app.datasets.uploads import receive_file
 from app.guards import MULTIPART_ROOM
 from app.responses import After, IdempotencyKey, Limit, Page
 from app.store import paging, tables
+from loraworks.formats.preview import Preview
 from loraworks.spec import Spec
 
 router = APIRouter(tags=["datasets"], route_class=AdmittedRoute)
@@ -78,6 +89,19 @@ def get_dataset(id: str, context: Service) -> Upload:
     """An upload's name, size and hash."""
     with context.database.read() as session:
         return Upload.model_validate(logic.find(context, session, id))
+
+
+@router.get("/datasets/{id}/preview")
+@admitted(SPECS)
+def preview_dataset(
+    id: str,
+    context: Service,
+    rows: Annotated[int, Query(ge=1, le=50, description="How many rows to return.")] = 5,
+    header: Annotated[bool, Query(description="With `false`, a table's columns go by position.")] = True,
+    encoding: Annotated[str | None, Query(description="As the setting `encoding`.")] = None,
+) -> Preview:
+    """An upload's columns and first rows, and how a job would read them. It needs no model."""
+    return previews.preview(context, id, rows, header, encoding)
 
 
 @router.delete("/datasets/{id}", status_code=204)

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 from sqlalchemy import select
 
-from app.context import Admin, MetricsReader
+from app.context import Admin, MetricsReader, Service
 from app.operations import metrics
 from app.responses import ERROR_RESPONSES, Page, answers_with
 from app.store import chat_memory, compatibility, disk, workers
@@ -53,6 +53,11 @@ class Worker(BaseModel):
     devices: list[Device]
 
 
+class DeviceSize(BaseModel):
+    kind: str
+    memory_bytes: int
+
+
 @router.get("/healthz")
 async def health() -> dict[str, str]:
     """Answers as long as the API process is up."""
@@ -87,6 +92,16 @@ def get_prometheus_metrics(context: MetricsReader) -> Response:
     with context.database.read() as session:
         text = metrics.exposition(session, context.settings.worker_pools)
     return Response(text, media_type="text/plain; version=0.0.4")
+
+
+@router.get("/api/v1/device-sizes")
+def list_device_sizes(context: Service) -> Page[DeviceSize]:
+    """The kinds and sizes of device that the pool has or can scale up to, the largest first."""
+    with context.database.read() as session:
+        found = {(kind, size) for kind, sizes in workers.Capacity.of(session).usable for size in sizes}
+    found |= {("cuda" if pool.gpus else "cpu", pool.device_memory) for pool in context.settings.worker_pools}
+    ordered = sorted(found, key=lambda each: (-each[1], each[0]))
+    return Page(data=[DeviceSize(kind=kind, memory_bytes=size) for kind, size in ordered], has_more=False)
 
 
 @router.get("/api/v1/workers", response_model=Page[Worker])

@@ -1,6 +1,8 @@
 """The messages to and from a checker process, which reads the start of a spec's data for the API."""
 
+from loraworks.formats.preview import Preview
 from loraworks.ipc.messages import Message, SpecRequest
+from loraworks.spec import ImageSpec
 from loraworks.spec.prediction import PredictionOptions
 
 CHECK_SECONDS = 3  # after this long, a check stops reading rows and reports what it has found
@@ -27,6 +29,16 @@ class PredictionCheckRequest(SpecRequest):
     options: PredictionOptions
 
 
+class PreviewRequest(Message):
+    """Asks for the first rows of an upload."""
+
+    spec: ImageSpec  # it names the upload, and its encoding
+    uploads: dict[str, tuple[str, str]]
+    rows: int
+    has_header: bool
+
+
 class CheckResult(Message):
     is_finished: bool = True  # false if the checker ran out of time or died
     is_preference_pair: bool | None = None
+    preview: Preview | None = None

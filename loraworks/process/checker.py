@@ -9,6 +9,7 @@ from pathlib import Path
 
 from loraworks.chat.requests import SCHEMA_CPU_SECONDS, SchemaCheckRequest
 from loraworks.data.images.reader import check_images, has_images
+from loraworks.data.preview import preview
 from loraworks.data.readers.sources import FileSource, find_source
 from loraworks.data.records.checks import CHECKED_BYTES, check_data
 from loraworks.data.records.inferred_head import with_inferred_head
@@ -23,6 +24,7 @@ from loraworks.ipc.checks import (
     DataCheckRequest,
     FirstRowRequest,
     PredictionCheckRequest,
+    PreviewRequest,
 )
 from loraworks.ipc.messages import SpecRequest
 from loraworks.ipc.parent import ParentConnection
@@ -90,6 +92,10 @@ def _check_prediction(request: PredictionCheckRequest) -> CheckResult:
     return CheckResult()
 
 
+def _preview(request: PreviewRequest) -> CheckResult:
+    return CheckResult(preview=preview(request.spec, request.uploads, request.rows, request.has_header))
+
+
 def _compile(request: SchemaCheckRequest) -> CheckResult:
     signal.setitimer(signal.ITIMER_PROF, SCHEMA_CPU_SECONDS)
     for schema in request.schemas:
@@ -109,6 +115,8 @@ def main() -> None:
                 parent.send(_read_first_row(request))
             elif isinstance(request, PredictionCheckRequest):
                 parent.send(_check_prediction(request))
+            elif isinstance(request, PreviewRequest):
+                parent.send(_preview(request))
             elif isinstance(request, SchemaCheckRequest):
                 parent.send(_compile(request))
         except Exception as error:

@@ -138,6 +138,19 @@ def test_what_can_change_depends_on_the_status(service, settings):
     assert refusal(patch(evaluations=by_path), 409)["param"] == "evaluations"
 
 
+def test_an_upload_is_previewed_or_refused_with_the_reason(service):
+    def preview(name, content, **params):
+        upload = service.http.post("/datasets", files={"file": (name, content)}).json()["id"]
+        response = service.http.get(f"/datasets/{upload}/preview", params=params)
+        service.http.delete(f"/datasets/{upload}").raise_for_status()
+        return response
+
+    found = preview("a.csv", "q;a\nthé?;prêt\nb;c\n".encode("cp850"), rows=1, encoding="cp850").json()
+    assert (found["rows"], found["has_more"], found["shape"]) == ([["thé?", "prêt"]], True, "pair")
+    assert "a.pdf is a PDF" in refusal(preview("a.pdf", b"%PDF-1.7"), 422)["message"]
+    assert refusal(preview("a.csv", b"q,a", encoding="runes"), 422)["param"] == "encoding"
+
+
 def test_uploads_are_stored_once_by_hash_and_kept_while_in_use(service, settings):
     content = b"question;answer\r\ntea?;yes\r\n"
     one, other = (

@@ -77,6 +77,8 @@ def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, set
         response = other.request(method, url, **body)
         if path == "/api/v1/usage":
             assert [each["name"] for each in response.json()["data"]] == ["other"]
+        elif path == "/api/v1/device-sizes":  # every key may ask what it can train on
+            assert response.json()["data"] == []
         elif method == "get" and path.removeprefix("/api/v1/") in ids.keys() - {"keys"}:
             assert (
                 response.json()["data"] == other.get(url, params={"status": "completed"}).json()["data"] == []

@@ -1,0 +1,118 @@
+"""Reading the first rows of a dataset, with no model and before any setting is chosen."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from loraworks.data.images.captions import Captions
+from loraworks.data.images.collection import ImageCollection
+from loraworks.data.readers.rows import ReadOptions, Row, RowError, RowStats
+from loraworks.data.readers.sources import Source, Uploads, find_source
+from loraworks.data.records.inferred_head import with_inferred_head
+from loraworks.data.records.reader import take_first_rows
+from loraworks.data.records.row_converter import RowConverter
+from loraworks.data.records.values import as_text, is_blank, parsed_if_possible
+from loraworks.errors import DataError, InputError, encodable
+from loraworks.formats.preview import Content, Preview, PreviewColumn
+from loraworks.spec import ImageSpec
+
+_COLUMNS, _CELL_CHARS, _NAME_CHARS = 100, 500, 1024
+_LONGEST_LABEL = 60
+
+
+def preview(spec: ImageSpec, uploads: Uploads, count: int, has_header: bool = True) -> Preview:
+    """Return the first `count` rows of the spec's first dataset, and what they seem to be."""
+    dataset = spec.training_datasets()[0]
+    source = find_source(dataset, uploads)
+    if collection := _images_in(source, spec):
+        return _preview_images(collection, spec, count)
+
+    converter = RowConverter(spec, None, [], [])
+    rows = source.rows(ReadOptions(RowStats(), converter.header_strength, not has_header, spec.encoding))
+    first = take_first_rows(converter.flattened(rows))
+    valid = [row.fields for row in first if isinstance(row.fields, dict)]
+    problem = next(
+        (encodable(f"{r.place}: {r.fields}") for r in first if isinstance(r.fields, RowError)), None
+    )
+    if not valid:
+        raise DataError(problem or f"{source.name} is empty: it has no rows. Check that it was saved whole.")
+
+    names = list(dict.fromkeys(name for fields in valid for name in fields))[:_COLUMNS]
+    found = Preview(
+        columns=[
+            PreviewColumn(
+                name=_reference(name, has_header), content=_content([fields.get(name) for fields in valid])
+            )
+            for name in names
+        ],
+        rows=[[_shown(fields.get(name)) for name in names] for fields in valid[:count]],
+        has_more=len(valid) > count or next(rows, None) is not None,
+        problem=problem,
+    )
+    if has_header:
+        found.shape, found.parts = _shape_of(first, converter)
+        with suppress(InputError):
+            (head,) = with_inferred_head(spec, dataset, uploads).heads
+            found.label_column = head.column
+    return found
+
+
+def _images_in(source: Source, spec: ImageSpec) -> ImageCollection | None:
+    with suppress(DataError):
+        if (collection := ImageCollection(source, spec.encoding)).is_image_dataset():
+            return collection
+    return None
+
+
+def _preview_images(collection: ImageCollection, spec: ImageSpec, count: int) -> Preview:
+    captions = Captions(collection, spec, RowStats())
+    names = [name for name in collection.images if name not in collection.class_files]
+
+    def caption(name: str) -> str:
+        with suppress(RowError):  # a setting can still give it one
+            return captions.of(name)
+        return ""
+
+    return Preview(
+        columns=[PreviewColumn(name=name, content="text") for name in ("image", "caption")],
+        rows=[[_shown(name), _shown(caption(name))] for name in names[:count]],
+        has_more=len(names) > count,
+        problem=encodable(captions.errors[0]) if captions.errors else None,
+        images=len(names),
+    )
+
+
+def _shape_of(rows: Sequence[Row], converter: RowConverter) -> tuple[str | None, dict[str, str | int]]:
+    with suppress(DataError):
+        converter.find_usual_shape(rows)
+    if not (match := converter.usual) or match.shape.name == "unsupported":
+        return None, {}
+    return match.shape.name, {part: _reference(name, True) for part, name in match.columns.items()}
+
+
+def _reference(name: str, has_header: bool) -> str | int:
+    return int(name) if not has_header and name.isdecimal() else encodable(name[:_NAME_CHARS])
+
+
+def _content(cells: Sequence[Any]) -> Content:
+    filled = [parsed_if_possible(cell) for cell in cells if not is_blank(cell)]
+    if any(isinstance(cell, list | dict) for cell in filled):
+        return "lists"
+    texts = [_shown(cell) for cell in filled]
+    if texts and max(map(len, texts)) <= _LONGEST_LABEL and len(set(texts)) <= len(texts) / 2:
+        return "labels"
+    with suppress(ValueError):
+        if list(map(float, texts)):
+            return "numbers"
+    return "text"
+
+
+def _shown(cell: Any) -> str:
+    if isinstance(cell, list | dict):
+        cell = json.dumps(cell, ensure_ascii=False, default=lambda value: f"<{type(value).__name__}>")
+    try:
+        text = as_text(cell, "")
+    except RowError:
+        text = "<binary data>"
+    return encodable(text if len(text) <= _CELL_CHARS else f"{text[: _CELL_CHARS - 1]}…")

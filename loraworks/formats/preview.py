@@ -1,0 +1,35 @@
+"""The start of a data file, as `GET /datasets/{id}/preview` returns it."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Content = Literal["text", "labels", "numbers", "lists"]
+
+
+class PreviewColumn(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    name: str | int
+    """How a setting names it. It is a position from 1 if the table was read without a header."""
+    content: Content
+    """What its first cells hold. `labels` are short values that repeat."""
+
+
+class Preview(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    columns: list[PreviewColumn]
+    rows: list[list[str]]
+    """A cell for each column, as text. A long one is cut, and ends with an ellipsis."""
+    has_more: bool
+    problem: str | None = None
+    """Why the first invalid row, which `rows` leaves out, cannot be read."""
+    images: int | None = None
+    """The number of images, if the file is a zip of them. Each row is then an image's name and caption."""
+    shape: str | None = None
+    """The shape that a job with no `columns` or `heads` would read the rows as, if that is clear."""
+    parts: dict[str, str | int] = {}
+    """The column that holds each part of that shape, such as `prompt`."""
+    label_column: str | int | None = None
+    """The column that an encoder with no `heads` would learn, if exactly one looks like labels."""

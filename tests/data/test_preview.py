@@ -1,0 +1,68 @@
+"""The first rows of a file, and what they seem to be."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from loraworks.data.preview import preview
+from loraworks.errors import DataError
+from loraworks.spec import ImageSpec
+
+CASES = Path(__file__).parents[1] / "cases"
+
+
+def of(path, count=5, has_header=True):
+    return preview(ImageSpec(dataset_path=str(path)), {}, count, has_header)
+
+
+def test_the_cells_are_those_that_the_csv_module_reads():
+    path = CASES / "text-stays-text.csv"
+    with path.open(newline="") as file:
+        header, *rows = csv.reader(file)
+    found = of(path, 3)
+    assert ([column.name for column in found.columns], found.rows, found.has_more) == (header, rows[:3], True)
+    assert not of(path, 50).has_more
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "parts"),
+    [
+        ("alpaca.json", "pair", {"prompt": "instruction", "completion": "output", "input": "input"}),
+        ("sharegpt.json", "messages", {"messages": "conversations"}),
+        ("unclear-columns.csv", None, {}),
+        ("shapes/oasst_flat.jsonl", None, {}),
+    ],
+)
+def test_the_shape_is_given_only_where_a_job_would_read_it(name, shape, parts):
+    found = of(CASES / name)
+    assert found.shape == shape
+    assert found.parts.items() >= parts.items() and bool(found.parts) == bool(parts)
+
+
+def test_each_columns_content_is_named_and_a_long_cell_is_cut(tmp_path):
+    rows = [{"body": f"{n} " * 400, "mood": "ab"[n % 2], "size": n / 3, "tags": [n]} for n in range(20)]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    found = of(path)
+    assert [column.content for column in found.columns] == ["text", "labels", "numbers", "lists"]
+    assert (found.label_column, len(found.rows[0][0]), found.rows[0][0][-1]) == ("mood", 500, "…")
+
+
+def test_a_number_is_a_name_in_a_header_and_a_position_without_one(tmp_path):
+    (path := tmp_path / "a.csv").write_text("2023,2024\ntea,thé\n")
+    assert [column.name for column in of(path).columns] == ["2023", "2024"]
+    found = of(path, has_header=False)
+    assert ([column.name for column in found.columns], found.rows[0]) == ([1, 2], ["2023", "2024"])
+
+
+def test_a_bad_row_is_named_and_a_file_of_none_but_those_is_refused(tmp_path):
+    assert "line 3: it is not valid JSON" in of(CASES / "bad-line.jsonl").problem
+    (path := tmp_path / "a.jsonl").write_text('{"text": \n')
+    with pytest.raises(DataError, match=r"a\.jsonl"):
+        of(path)
+
+
+def test_images_are_listed_with_their_captions_and_without_the_class_images():
+    found = of(CASES / "shapes/kohya_project")
+    assert (found.images, found.rows[0]) == (2, ["img/10_sks boat/a.png", "sks boat"])
