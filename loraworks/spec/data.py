@@ -10,6 +10,7 @@ from loraworks.spec.fields import (
     AutoCount,
     AutoWeight,
     Column,
+    ColumnName,
     Count,
     Encoding,
     FieldError,
@@ -22,6 +23,7 @@ from loraworks.spec.fields import (
     Role,
     SettingsGroup,
     Text,
+    UploadId,
     Whole,
     expect,
     refuse_repeats,
@@ -73,7 +75,7 @@ class Dataset(SettingsGroup):
 
     path: Name | None = None
     """A file, archive or folder, like `dataset_path`."""
-    id: Name | None = None
+    id: UploadId | None = None
     """The id of an upload, like `dataset_id`."""
     name: Name | None = None
     """A hub dataset, like `dataset_name`."""
@@ -144,7 +146,7 @@ class DataSpec(SettingsGroup):
         Name | None, Tag.PRETRAINED | Tag.FREE_ON_RESUME | Tag.PER_MACHINE | Tag.NOT_IN_CACHE_KEY
     ] = None
     """A file, archive or folder. Through the API it must lie inside the server's data roots."""
-    dataset_id: Annotated[Name | None, Tag.PRETRAINED | Tag.FREE_ON_RESUME | Tag.NOT_IN_CACHE_KEY] = None
+    dataset_id: Annotated[UploadId | None, Tag.PRETRAINED | Tag.FREE_ON_RESUME | Tag.NOT_IN_CACHE_KEY] = None
     """The id of an upload to `POST /api/v1/datasets`."""
     dataset_name: Annotated[Name | None, Tag.TEXT | Tag.NOT_IN_CACHE_KEY] = None
     """A hub dataset as `owner/name`, or `wikitext`."""
@@ -164,17 +166,20 @@ class DataSpec(SettingsGroup):
         Name | None, Tag.PRETRAINED | Tag.FREE_ON_RESUME | Tag.PER_MACHINE | Tag.NOT_IN_CACHE_KEY
     ] = None
     """A separate file of held-out (validation) data. Without it, part of the training data is held out."""
-    eval_dataset_id: Annotated[Name | None, Tag.PRETRAINED | Tag.FREE_ON_RESUME | Tag.NOT_IN_CACHE_KEY] = None
+    eval_dataset_id: Annotated[
+        UploadId | None, Tag.PRETRAINED | Tag.FREE_ON_RESUME | Tag.NOT_IN_CACHE_KEY
+    ] = None
     """The id of an upload to use as held-out (validation) data."""
     eval_fraction: Annotated[
         Literal["auto"] | Fraction,
         expect('"auto" or a number from 0 to below 1'),
         Tag.PRETRAINED | Tag.NOT_IN_CACHE_KEY,
     ] = "auto"
-    """The share of the data that is held out, or 0 for none. `auto` is a tenth, up to 200 examples."""
+    """The share of the data that is held out for validation, or 0 for none. `auto` is a tenth, up to 200
+    examples."""
     columns: Annotated[Columns | None, Tag.PRETRAINED] = None
     """Names the columns to learn from, if they are not detected or are detected wrongly."""
-    ignore_columns: Annotated[list[Name], Field(max_length=1000), Tag.TEXT | Tag.FREE_ON_RESUME] = []
+    ignore_columns: Annotated[list[ColumnName], Field(max_length=1000), Tag.TEXT | Tag.FREE_ON_RESUME] = []
     """Columns, or nested keys such as `messages.rating`, that have no bearing on what is learnt. They are
     not read, and do not stop the job."""
     roles: Annotated[dict[Name, Role], Field(max_length=100), Tag.TEXT] = {}
@@ -210,7 +215,8 @@ class DataSpec(SettingsGroup):
     """ORPO's next-token loss covers the prompt as well as the chosen answer, as it does in TRL. With `false`,
     it covers only the answer."""
     heads: Annotated[list[Head], Field(max_length=64), Tag.DECODER | Tag.ENCODER] = []
-    """Classification or regression heads, which are trained with the next-token loss or in place of it."""
+    """Classification or regression heads. Each learns a column of labels, and is trained with the next-token
+    loss or in place of it."""
     next_token_weight: Annotated[AutoWeight, Tag.TEXT] = "auto"
     """The weight of the next-token loss, or 0 to turn it off. `auto` is 1 for `sft` and `orpo`, and 0 for the
     other objectives and on an encoder."""

@@ -1,12 +1,12 @@
 """The settings for evaluations and early stopping."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, GetJsonSchemaHandler, model_validator
 
 from loraworks.spec.columns import Columns
 from loraworks.spec.data import Dataset
-from loraworks.spec.fields import Column, Count, FieldError, Label, Name, NonNegative, SettingsGroup
+from loraworks.spec.fields import Column, Count, FieldError, Label, Name, NonNegative, SettingsGroup, UploadId
 from loraworks.spec.patterns import Pattern
 
 
@@ -15,6 +15,9 @@ class ForKinds:
 
     def __init__(self, *kinds: str) -> None:
         self.kinds = kinds
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return handler(schema) | {"x-only-with": {"kind": list(self.kinds)}}
 
 
 _ON_A_FILE = ForKinds("perplexity", "exact_match", "tool_call", "multiple_choice", "classification")
@@ -35,10 +38,11 @@ class Evaluation(SettingsGroup):
     name: Label | None = None
     """The evaluation's name in the report. It defaults to its `kind`."""
     kind: Literal["perplexity", "exact_match", "tool_call", "multiple_choice", "classification", "harness"]
-    """What is measured."""
+    """What is measured. `classification` and `multiple_choice` give an accuracy, and `exact_match` the share
+    of right answers."""
     path: Annotated[Name | None, _ON_A_FILE] = None
     """The file, archive or folder to evaluate on."""
-    id: Annotated[Name | None, _ON_A_FILE] = None
+    id: Annotated[UploadId | None, _ON_A_FILE] = None
     """The id of an upload to evaluate on."""
     columns: Annotated[Columns | None, _ON_A_FILE] = None
     """Overrides the job's `columns` for this file."""

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     ModelWrapValidatorHandler,
     TypeAdapter,
     ValidationError,
@@ -60,6 +62,16 @@ def expect(wanted: str) -> WrapValidator:
     return WrapValidator(check)
 
 
+@dataclass(frozen=True)
+class RefersTo:
+    """Says in the JSON schema what a string names, so that a form can offer those to choose from."""
+
+    what: Literal["column", "upload", "project", "module"]
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return handler(schema) | {"x-refers-to": self.what}
+
+
 # The bounds come before the validator in each alias, so that they reach the JSON schema.
 Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(not_bool)]
 Whole = Annotated[int, Field(ge=0, le=2**32 - 1), BeforeValidator(not_bool)]
@@ -75,6 +87,10 @@ Size = Annotated[
     BeforeValidator(lambda value: parse_size(value) if isinstance(value, str) else value, int | str),
 ]
 Name = Annotated[str, Field(min_length=1, max_length=1024), BeforeValidator(_as_text)]
+UploadId = Annotated[Name, RefersTo("upload")]
+ProjectId = Annotated[Name, RefersTo("project")]
+ModuleName = Annotated[Name, RefersTo("module")]
+ColumnName = Annotated[Name, RefersTo("column")]
 Encoding = Annotated[Name, AfterValidator(_known_encoding)]
 LABEL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
 Label = Annotated[str, Field(pattern=LABEL_PATTERN), expect("a name of letters, digits, _ and -")]
@@ -91,7 +107,9 @@ AutoPositive = Annotated[
 ]
 AutoRatio = Annotated[Literal["auto"] | Ratio, expect('"auto" or a number from 0 to 1')]
 AutoWeight = Annotated[Literal["auto"] | NonNegative, expect('"auto" or a number from 0')]
-Column = Annotated[Count | Name, Field(union_mode="smart"), expect("a column's name, or its position from 1")]
+Column = Annotated[
+    Count | ColumnName, Field(union_mode="smart"), expect("a column's name, or its position from 1")
+]
 Role = Literal["system", "user", "assistant", "tool"]
 
 

@@ -5,7 +5,17 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from loraworks.spec.data import Dataset, DataSpec
-from loraworks.spec.fields import FieldError, Fraction, Name, NonNegative, Positive, Whole, expect, not_bool
+from loraworks.spec.fields import (
+    FieldError,
+    Fraction,
+    Name,
+    NonNegative,
+    Positive,
+    UploadId,
+    Whole,
+    expect,
+    not_bool,
+)
 from loraworks.spec.tags import Tag
 
 _Resolution = Annotated[int, Field(ge=8, le=4096), BeforeValidator(not_bool)]
@@ -48,7 +58,7 @@ class ImageSpec(DataSpec):
     `a photo of a dog`."""
     class_dataset_path: Annotated[Name | None, Tag.DIFFUSION | Tag.FREE_ON_RESUME | Tag.PER_MACHINE] = None
     """A folder or zip of class images. Without one, the base model generates them."""
-    class_dataset_id: Annotated[Name | None, Tag.DIFFUSION | Tag.FREE_ON_RESUME] = None
+    class_dataset_id: Annotated[UploadId | None, Tag.DIFFUSION | Tag.FREE_ON_RESUME] = None
     """The id of an uploaded zip of class images."""
     num_class_images: Annotated[_SmallCount, Tag.DIFFUSION] = 100
     """The number of class images that the base model generates."""

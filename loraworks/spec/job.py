@@ -17,9 +17,11 @@ from loraworks.spec.fields import (
     Count,
     FieldError,
     Fraction,
+    ModuleName,
     Name,
     NonNegative,
     Positive,
+    ProjectId,
     Rank,
     Revision,
     Size,
@@ -73,7 +75,7 @@ class Spec(ImageSpec):
     dropout: Annotated[Fraction, Tag.TEXT | Tag.LORA_ONLY] = 0
     """The dropout probability on the adapter's input. The base model's own dropout is always off."""
     target_modules: Annotated[
-        Literal["all-linear"] | Annotated[list[Name], Field(min_length=1, max_length=10_000)],
+        Literal["all-linear"] | Annotated[list[ModuleName], Field(min_length=1, max_length=10_000)],
         expect('"all-linear" or a list of module names'),
         Tag.PRETRAINED | Tag.LORA_ONLY | Tag.ADAPTER_SHAPE,
     ] = "all-linear"
@@ -100,13 +102,13 @@ class Spec(ImageSpec):
     ] = "none"
     """Also train biases: `lora_only` for those of the adapted layers, or `all` for every bias."""
     modules_to_save: Annotated[
-        list[Name], Field(max_length=1000), Tag.TEXT | Tag.LORA_ONLY | Tag.ADAPTER_SHAPE | Tag.NO_FSDP
+        list[ModuleName], Field(max_length=1000), Tag.TEXT | Tag.LORA_ONLY | Tag.ADAPTER_SHAPE | Tag.NO_FSDP
     ] = []
     """Modules that are trained in full and saved with the adapter, such as `[lm_head, norm]`."""
     initial_adapter: Annotated[Name | None, Tag.TEXT | Tag.LORA_ONLY | Tag.PER_MACHINE] = None
     """An adapter to continue training, as a PEFT folder or a run's output folder. The job takes its rank and
     target modules."""
-    initial_project: Annotated[Name | None, Tag.TEXT | Tag.LORA_ONLY] = None
+    initial_project: Annotated[ProjectId | None, Tag.TEXT | Tag.LORA_ONLY] = None
     """The id of a completed project whose adapter to continue training, as with `initial_adapter`."""
 
     router_loss_weight: Annotated[AutoWeight, Tag.TEXT] = "auto"
@@ -259,7 +261,8 @@ class Spec(ImageSpec):
     evaluations: Annotated[
         list[Evaluation], Field(max_length=32), Tag.TEXT | Tag.FREE_ON_RESUME | Tag.PER_MACHINE
     ] = []
-    """Evaluations to run on both the base model and the trained model, for the report."""
+    """Evaluations to run on both the base model and the trained model, for the report. Each gives a score,
+    such as the accuracy on a test file."""
     report_to: Annotated[
         list[TrackerName],
         Field(max_length=len(TRACKERS)),

@@ -19,8 +19,8 @@ def chromium():
         browser.close()
 
 
-def drop(page, name, content):
-    """As a file from the desktop would be."""
+def drop(page, name, content, on=None):
+    """As a file from the desktop would be. It lands on the training file's place, unless `on` is another."""
     carried = page.evaluate_handle(
         """([name, bytes]) => {
             const carried = new DataTransfer();
@@ -29,4 +29,4 @@ def drop(page, name, content):
         }""",
         [name, list(content)],
     )
-    page.get_by_text("Drop a file here").dispatch_event("drop", {"dataTransfer": carried})
+    (on or page.get_by_text("Drop a file here")).dispatch_event("drop", {"dataTransfer": carried})

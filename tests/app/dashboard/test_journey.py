@@ -6,13 +6,14 @@ import json
 import re
 import subprocess
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import yaml
 from playwright.sync_api import expect
 
-from tests.support import tiny
+from tests.support import classifier, tiny
 from tests.support.browser import MARKUP, PATIENCE, drop
 from tests.support.service import Service
 
@@ -55,7 +56,7 @@ def test_from_dropping_a_csv_to_a_live_curve_a_download_and_a_chat(page, service
     expect(page.get_by_label("Name", exact=True)).to_have_value("notes")
     page.get_by_label("Name", exact=True).fill(MARKUP)
     page.get_by_label("Base model").fill(llama)
-    page.get_by_label("Prompts to try").fill(MARKUP)
+    page.get_by_label("Prompts to try").get_by_role("textbox").fill(MARKUP)
     page.get_by_text("Advanced settings").click()
     choose(page, max_steps=100_000, learning_rate=0.01, eval_steps=10, batch_size=4, micro_batch_tokens=512)
     page.get_by_label("Find a setting").fill("compile")
@@ -65,6 +66,8 @@ def test_from_dropping_a_csv_to_a_live_curve_a_download_and_a_chat(page, service
     expect(sample).to_contain_text(MARKUP)
     press(page, "Check")
     expect(page.get_by_text("It fits.", exact=True)).to_be_visible(timeout=PATIENCE)
+    page.get_by_label("Device", exact=True).select_option("24GiB")
+    expect(page.get_by_text("It fits.", exact=True)).to_be_hidden()
     press(page, "Start training")
 
     expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
@@ -122,6 +125,29 @@ def test_from_dropping_a_csv_to_a_live_curve_a_download_and_a_chat(page, service
     assert base != tuned
 
 
+def test_a_classifier_with_a_test_file_is_trained_from_two_spreadsheets(page, service, tmp_path):
+    def table(rows):
+        return "\n".join(["ticket,mood", *(f"{row['text']},{row['mood']}" for row in rows)]).encode()
+
+    page.goto("/#/new")
+    drop(page, "tickets.csv", table(classifier.ROWS))
+    expect(page.get_by_role("radio", name="Classify")).to_be_checked(timeout=PATIENCE)
+    drop(page, "exam.csv", table(classifier.HELD_OUT), page.get_by_label("Test file").locator(".drop"))
+    page.get_by_label("Or a number of steps").fill("2")
+    page.get_by_label("Base model").fill(tiny.save_model(tmp_path / "bert", "bert"))
+    page.keyboard.press("Enter")
+    counts = Counter(row["mood"] for row in classifier.ROWS).most_common()
+    expect(page.get_by_role("region", name="Classes of label").locator("tbody tr")).to_have_text(
+        [f"{mood}{count}" for mood, count in counts], timeout=PATIENCE
+    )
+    expect(page.get_by_text("Trained tokens")).to_be_hidden()
+    press(page, "Start training")
+    expect(page.locator(".heading .badge")).to_have_text("Completed", timeout=PATIENCE)
+    project = page.url.partition("/projects/")[2].partition("/")[0]
+    scored = service.http.get(f"/projects/{project}/evaluations/classification/rows").json()["data"]
+    assert len(scored) == len(classifier.HELD_OUT)
+
+
 def test_unclear_columns_lead_to_the_setting_and_the_request_works_from_a_shell(page, service, llama):
     page.refusals = ["status of 422"]
     page.goto("/#/new")
@@ -129,17 +155,19 @@ def test_unclear_columns_lead_to_the_setting_and_the_request_works_from_a_shell(
     page.get_by_label("Base model").fill(llama)
     page.get_by_label("Name", exact=True).fill(name := 'it\'s $HOME `id` \\ "no": #\u2028é')
     page.get_by_role("button", name="Go to columns.prompt").click(timeout=PATIENCE)
-    for column in ("english", "french"):
-        page.keyboard.type(column)
-        page.keyboard.press("Tab")
+    expect(page.get_by_label("prompt", exact=True)).to_be_focused()
+    page.get_by_role("radio", name="Answer like this").check()
     expect(page.locator(".sample mark").first).to_contain_text("roue", timeout=PATIENCE)
-    page.get_by_label("Prompts to try").fill("no\n- 1: [a]\n007")
+    page.get_by_label("Prompts to try").get_by_role("textbox").fill("no")
+    for prompt in ("- 1: [a]", "007"):
+        page.get_by_label("Prompts to try").get_by_role("button", name="Add").click()
+        page.keyboard.type(prompt)
     choose(page, max_steps=1, epsilon="1e-7")
 
     done = subprocess.run(["bash", "-c", page.locator(".snippet pre").text_content()], capture_output=True)
     made = json.loads(done.stdout)
     page.get_by_role("tab", name="YAML").click()
-    written = yaml.safe_load(page.locator(".snippet pre:visible").text_content())
+    written = yaml.safe_load(page.locator(".snippet pre:visible").first.text_content())
     assert (made["status"], made["name"], made["sample_prompts"]) == (
         "queued",
         name,

@@ -177,7 +177,7 @@ def test_a_project_is_cloned_changed_cancelled_and_deleted(page, service, visit,
     expect(badge := page.locator(".heading .badge")).to_have_text("Queued")
     clone, first = service.http.get("/projects").json()["data"]
     changed = {name: clone[name] for name in run.spec if clone[name] != first[name]}
-    assert changed == {"name": "first (copy)", "rank": 16, "num_epochs": 5}
+    assert changed == {"name": "first (copy)", "rank": 16, "num_epochs": 5, "max_steps": None}
     for name, then in (("Cancel", "Cancelled"), ("Start again", "Queued"), ("Cancel", "Cancelled")):
         page.get_by_role("button", name=name, exact=True).click()
         if name == "Cancel":

@@ -6,6 +6,7 @@ import { facts, figures, table } from "./blocks.js";
 import { notice } from "./states.js";
 
 const LISTED_PICTURES = 100;
+const LISTED_CLASSES = 200;
 
 const heldOut = (count) => (count ? `${format.count(count)} more held out` : "none held out");
 
@@ -27,25 +28,77 @@ function source({ name, rows, kept, dropped, shapes, role }) {
   });
 }
 
+/** For each head that has classes, their counts in each dataset. A head of numbers counts only their width. */
+function classesOf({ datasets }) {
+  const heads = new Set(datasets.flatMap(({ labels = {} }) => Object.keys(labels)));
+  return [...heads]
+    .map((head) => {
+      const counts = datasets.map(({ labels }) => new Map(Object.entries(labels?.[head] ?? {})));
+      const names = [...new Set(counts.flatMap((each) => [...each.keys()]))];
+      const rows = names.map((name) => [name, ...counts.map((each) => each.get(name) ?? 0)]);
+      return { head, rows: rows.sort((one, other) => other[1] - one[1]) };
+    })
+    .filter(({ rows }) => rows.length > 1);
+}
+
+function classTable({ head, rows }, datasets) {
+  const [title, most] = [`Classes of ${head}`, rows[0][1]];
+  const cells = rows
+    .slice(0, LISTED_CLASSES)
+    .map(([name, ...counts]) => [
+      name,
+      h("i.bar", { style: { width: `${(100 * counts[0]) / most}%` } }),
+      ...counts.map(format.count),
+    ]);
+  const shown = table(
+    title,
+    ["Class", h("span.unseen", "Share"), ...datasets.map(({ name }) => name)],
+    cells,
+  );
+  shown.tabIndex = 0; // so that it can be scrolled with the keyboard
+  const about =
+    rows.length > cells.length
+      ? `The ${cells.length} largest of ${format.count(rows.length)}`
+      : "The largest first";
+  return [h(".row.apart", h("h3", title), h("span.muted", about)), h(".classes", shown)];
+}
+
+/** What is learnt: tokens, or else the heads' classes or numbers. */
+function learnt({ trained_tokens: trained, total_tokens: total, datasets }, classes) {
+  if (trained)
+    return [
+      "Trained tokens",
+      format.short(trained),
+      `${format.percent(trained / total)} of ${format.short(total)}`,
+    ];
+  if (classes.length) {
+    const [{ rows }] = classes;
+    return ["Classes", format.count(rows.length), `smallest: ${format.count(rows.at(-1)[1])}`];
+  }
+  const counts = Object.values(datasets[0].labels ?? {}).flatMap(Object.values);
+  return ["Labelled", format.count(Math.max(0, ...counts)), "rows with a value"];
+}
+
 function text(report) {
-  const { lengths, trained_tokens: trained, total_tokens: total } = report;
+  const [{ lengths }, classes] = [report, classesOf(report)];
   const bars = lengths.histogram.map((bar) => [`${bar.from} to ${bar.to} tokens`, bar.count]);
   const ends = [lengths.min, lengths.max].map((length) => format.counted(length, "token"));
   return [
     figures([
       ["Examples", format.count(report.train_sequences), heldOut(report.held_out_sequences)],
-      [
-        "Trained tokens",
-        format.short(trained),
-        `${format.percent(trained / total)} of ${format.short(total)}`,
-      ],
+      learnt(report, classes),
       ["Cut short", format.count(report.truncated), `at ${format.count(report.max_seq_length)} tokens`],
       ["Duplicates", format.count(report.duplicates), "repeated rows"],
     ]),
+    classes.map((each) => classTable(each, report.datasets)),
     h(
       ".row.apart",
       h("h3", "What the model sees"),
-      h("span.muted", h("mark", "Highlighted"), " tokens are trained"),
+      h(
+        "span.muted",
+        h("mark", "Highlighted"),
+        report.trained_tokens ? " tokens are trained" : " labels are learnt",
+      ),
     ),
     report.samples.map(sample),
     h(".row.apart", h("h3", "Lengths"), h("span.muted", `The median is ${format.count(lengths.median)}`)),

@@ -27,7 +27,7 @@ export const asYaml = (spec) =>
     .map(([name, value]) => `${name}:${yamlValue(value)}`)
     .join("\n");
 
-const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+export const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 /** The request, and the one that starts its project. The key is named, and never shown. */
 export function asCurl({ method, path, body }) {

@@ -7,39 +7,88 @@ const GROUP_FROM = {
   dataset_path: "Data",
   base_model_config: "Images",
   name: "Queue",
-  method: "Adapter",
-  router_loss_weight: "Schedule",
+  base_model: "Model and adapter",
+  router_loss_weight: "Loss",
+  batch_size: "Schedule",
   device: "Device and memory",
   eval_steps: "Evaluation and checkpoints",
 };
 
-let loaded;
+let schemas, loaded;
 
-/** By name: { name, group, description, initial, kinds, members }. `kinds` are the schemas that it may match. */
+/** The schemas that a value may match, with references followed and unions taken apart. */
+function kindsOf(schema) {
+  if (schema.$ref) return kindsOf(schemas[schema.$ref.split("/").at(-1)]);
+  return (schema.anyOf ?? schema.oneOf)?.flatMap(kindsOf) ?? (schema.type === "null" ? [] : [schema]);
+}
+
+/** A description as one line, without its links, which lead into the docs. */
+export const plainText = (description = "") =>
+  description
+    .replaceAll("\n", " ")
+    .replace(/ See \[[^\]]+\]\([^)]+\)\./g, "")
+    .replace(/\[([^\]]+)\]\([^)]+\)/g, "$1");
+
+/**
+ * A setting, or a part of one. `name` is its path, such as `heads.0.column`. Its own parts are described only
+ * when they are asked for, since a schema may contain itself.
+ */
+export function described(name, schema, required = false) {
+  const kinds = kindsOf(schema);
+  return {
+    name,
+    kinds,
+    required,
+    description: plainText(schema.description),
+    initial: schema.default ?? null,
+    refersTo: kinds.map((kind) => kind["x-refers-to"]).find(Boolean),
+    onlyWith: schema["x-only-with"] ?? {},
+  };
+}
+
+/** The settings of an object's schema, by key. */
+export const membersOf = ({ properties = {}, required = [] }, prefix) =>
+  Object.fromEntries(
+    Object.entries(properties).map(([key, schema]) => [
+      key,
+      described(prefix ? `${prefix}.${key}` : key, schema, required.includes(key)),
+    ]),
+  );
+
+/** The setting at a path such as `heads.0.column`. */
+export function settingAt(settings, path) {
+  const [top, ...steps] = path.split(".");
+  return steps.reduce(({ name, kinds }, step) => {
+    const inside = kinds.map((kind) => kind.properties?.[step] ?? kind.items).find(Boolean);
+    return described(`${name}.${step}`, inside);
+  }, settings[top]);
+}
+
+/** The values that a schema allows, if it lists them. */
+export const choicesOf = (kind) =>
+  kind.enum ?? ("const" in kind ? [kind.const] : kind.type === "boolean" ? [true, false] : null);
+
+/** The names, descriptions and choices of everything inside a setting. */
+export function wordsInside({ kinds }, seen = new Set()) {
+  return kinds.flatMap((kind) => {
+    if (seen.has(kind)) return [];
+    seen.add(kind);
+    const unnamed = [kind.items, kind.additionalProperties].filter((schema) => schema instanceof Object);
+    const parts = [...Object.values(membersOf(kind)), ...unnamed.map((schema) => described("", schema))];
+    return [...(kind.enum ?? []), ...parts.flatMap((p) => [p.name, p.description, ...wordsInside(p, seen)])];
+  });
+}
+
+/** The spec's settings by name, as `described` gives them, each with the title of its `group`. */
 export async function specSettings() {
   if (loaded) return loaded;
   const { paths, components } = await api("/openapi.json");
-  const resolved = (schema) => (schema.$ref ? components.schemas[schema.$ref.split("/").at(-1)] : schema);
-  const kindsOf = (schema) =>
-    schema.anyOf?.flatMap(kindsOf) ?? (schema.type === "null" ? [] : [resolved(schema)]);
-
-  function described(model, prefix = "") {
-    let group;
-    const entries = Object.entries(model.properties).map(([name, schema]) => {
-      const kinds = kindsOf(schema);
-      group = GROUP_FROM[name] ?? group;
-      const members = kinds[0].properties && described(kinds[0], `${name}.`);
-      const description = (schema.description ?? "").replaceAll("\n", " ");
-      return [
-        name,
-        { name: prefix + name, group, description, initial: schema.default ?? null, kinds, members },
-      ];
-    });
-    return Object.fromEntries(entries);
-  }
-
-  const body = paths["/api/v1/projects"].post.requestBody.content["application/json"].schema;
-  return (loaded = described(resolved(body)));
+  schemas = components.schemas;
+  const [spec] = kindsOf(paths["/api/v1/projects"].post.requestBody.content["application/json"].schema);
+  const settings = membersOf(spec);
+  let group;
+  for (const setting of Object.values(settings)) setting.group = group = GROUP_FROM[setting.name] ?? group;
+  return (loaded = settings);
 }
 
 export const same = (one, other) => JSON.stringify(one ?? null) === JSON.stringify(other ?? null);
@@ -47,6 +96,8 @@ export const same = (one, other) => JSON.stringify(one ?? null) === JSON.stringi
 /** The settings of a project that are not at their default. */
 export function chosenIn(project, settings) {
   const lean = (value) => JSON.parse(JSON.stringify(value, (_, inner) => inner ?? undefined));
-  const chosen = Object.values(settings).filter(({ name, initial }) => !same(project[name], initial));
+  const chosen = Object.values(settings).filter(
+    ({ name, initial }) => project[name] != null && !same(project[name], initial),
+  );
   return Object.fromEntries(chosen.map(({ name }) => [name, lean(project[name])]));
 }

@@ -1,123 +1,99 @@
-// Choosing the data: a dropped file, or an earlier upload.
+// Choosing the training data: one file, or a mix of several.
 
-import { api, upload } from "../../api.js";
-import { fill, h } from "../../dom.js";
+import { h } from "../../dom.js";
 import * as format from "../../format.js";
-import { meter } from "../../parts/blocks.js";
-import { button } from "../../parts/buttons.js";
-import { icon } from "../../parts/icons.js";
-import { notice } from "../../parts/states.js";
+import { button, toast } from "../../parts/buttons.js";
+import { previewTable } from "../../parts/preview.js";
+import { notice, waiting } from "../../parts/states.js";
+import { chosenFile, takeDrops, uploadEditor } from "../../spec/editors/upload.js";
+import { field } from "../../spec/fields.js";
+import { columnRoles } from "./goal.js";
+import { problem } from "./problems.js";
 
-/** `uploads` are the caller's latest. */
-export function datasetPicker(draft, uploads, signal) {
-  const [element, problem] = [h(".stack", { tabindex: -1 }), h(".slot")];
-  let sending;
+const nameFrom = (file) => file?.filename.replace(/(.)\.\w+(\.gz)?$/, "$1");
 
-  async function send(files) {
-    if (!files.length) return;
-    if (files.length > 1)
-      return fill(problem, notice("bad", "Drop one file. Several can go together in a zip."));
-    sending?.abort();
-    const [mine, [file], bar] = [(sending = new AbortController()), files, h("div", meter(0, "Upload"))];
-    fill(problem);
-    fill(
-      element,
-      chosen(
-        file.name,
-        bar,
-        button("Stop the upload", () => mine.abort(), { icon: "close", bare: true }),
-      ),
-    );
-    try {
-      const made = await upload(
-        file,
-        (share) => fill(bar, meter(share, "Upload")),
-        AbortSignal.any([signal, mine.signal]),
-      );
-      uploads.unshift(made);
-      choose(made);
-    } catch (error) {
-      if (error.name !== "AbortError") fill(problem, notice("bad", error.message));
-    }
-    if (sending === mine) draw();
-  }
-
-  let suggested;
-  function choose({ id, filename }) {
-    if (draft.get("name") === suggested)
-      draft.set("name", (suggested = filename.replace(/(.)\.\w+(\.gz)?$/, "$1")));
-    draft.set("dataset_id", id);
-    element.focus({ preventScroll: true });
-  }
-
-  function draw() {
-    const [name, value] = [draft.source, draft.spec[draft.source]];
-    if (!name) return fill(element, dropZone(send), uploads.length > 0 && earlier(uploads, choose));
-    const known = uploads.find((each) => each.id === value);
-    if (!known && name === "dataset_id") {
-      api(`datasets/${encodeURIComponent(value)}`, { signal }).then(
-        (found) => uploads.push(found) && draw(),
-        (error) => signal.aborted || fill(problem, notice("bad", error.message)),
-      );
-    }
-    const remove = () => {
-      draft.set(name, undefined);
-      fill(problem);
-      element.querySelector("input").focus();
-    };
-    const about = h(
-      "p.muted",
-      known ? `${format.bytes(known.size_bytes)}, uploaded ${format.ago(known.created_at)}` : name,
-    );
-    fill(
-      element,
-      chosen(
-        known?.filename ?? format.setting(value),
-        about,
-        button("Use other data", remove, { icon: "close", bare: true }),
-      ),
-    );
-  }
-
-  // The whole page takes a drop, since a near miss would make the browser open the file instead.
-  for (const type of ["dragover", "dragleave", "drop"]) {
-    const listener = (event) => {
-      if (!event.dataTransfer.types.includes("Files")) return;
-      event.preventDefault();
-      element.classList.toggle("over", type === "dragover");
-      if (type === "drop") send(event.dataTransfer.files);
-    };
-    addEventListener(type, listener, { signal });
-  }
-  let drawn = null;
-  draft.watch(() => drawn !== (drawn = JSON.stringify(draft.spec[draft.source])) && draw());
-  return [element, problem];
+/** The changes that make an upload the training file. The project takes its name, unless it has one of its own. */
+export function withTrainingFile({ spec, view }, resources, id) {
+  const name = id && (spec.name ?? view.named) === view.named && nameFrom(resources.uploaded(id).found);
+  return [
+    { dataset_id: id, ...(name && { name }) },
+    { header: true, ...(name && { named: name }) },
+  ];
 }
 
-const chosen = (name, about, action) =>
-  h(".chosen", icon("file"), h("div", h("b.clipped", name), about), action);
-
-function dropZone(send) {
-  return h(
-    "label.drop",
-    h("input.unseen", { type: "file", onchange: ({ target }) => send([...target.files]) }),
-    icon("upload"),
+export function datasetPicker(draft, settings, signal) {
+  const invitation = [
     h("b", "Drop a file here, or ", h("u", "browse")),
     h("span.muted", "CSV, Excel, JSONL, Parquet or text, or a zip of pictures"),
+  ];
+  const choose = (id) => draft.update(...withTrainingFile(draft, draft.resources, id));
+  const file = uploadEditor(settings.dataset_id, choose, draft.resources, invitation);
+  const single = h(".training-file", { "data-setting": "dataset_id" }, file.element);
+  draft.watch(() => {
+    single.hidden = ![undefined, "dataset_id"].includes(draft.source);
+    file.show(draft.spec.dataset_id);
+  });
+
+  // A near miss would make the browser open the file. It counts as the training file only if there is none yet.
+  const onStray = (files) =>
+    draft.source ? toast("Drop the file on the field that it is for.", "bad") : file.send(files);
+  takeDrops(window, onStray, { lit: null, signal });
+
+  return [
+    single,
+    draft.section(
+      () => [draft.source],
+      (source) => otherSource(draft, settings, source),
+    ),
+    draft.section(
+      () => {
+        const { found, error } = draft.file ? draft.resources.preview(draft.file) : {};
+        const fault = error && error.status !== 404 && { ...error, message: error.message };
+        return [found, fault, draft.isReading, columnRoles(draft)];
+      },
+      (preview, error, isLoading, roles) => [
+        isLoading && waiting("Reading the first rows."),
+        error && problem(error, () => draft.resources.retry()),
+        preview && previewTable(preview, roles),
+        preview?.problem && notice("warn", preview.problem),
+      ],
+    ),
+    draft.section(
+      () => [draft.source, draft.file && draft.resources.uploaded(draft.file.id).found],
+      (source, upload) => upload && tools(draft, source, upload),
+    ),
+  ];
+}
+
+function otherSource(draft, settings, source) {
+  if (source === "datasets") {
+    const description = "Without weights, each file counts by its number of rows.";
+    return field({ ...settings.datasets, description }, draft, { label: "Files to mix" });
+  }
+  if (!source || source === "dataset_id") return null;
+  const [name, about] = [h("span"), h("p.muted", source === "dataset_name" ? "On the hub" : "On the server")];
+  draft.watch(() => (name.textContent = format.setting(draft.spec[source])));
+  return chosenFile(
+    name,
+    about,
+    button("Use other data", () => draft.set(source, undefined), { icon: "close", bare: true }),
   );
 }
 
-function earlier(uploads, choose) {
-  const label = "Or use an earlier upload";
-  const options = uploads.map((each) =>
-    h("option", `${each.filename} (${format.bytes(each.size_bytes)}, ${format.ago(each.created_at)})`),
+function tools(draft, source, { id, filename }) {
+  const onchange = () => draft.update({}, { header: !box.checked });
+  const box = h("input", { type: "checkbox", checked: !draft.view.header, onchange });
+  const isTable = /\.(csv|tsv|tab|xlsx)(\.gz)?$/i.test(filename);
+  function mix() {
+    draft.set("datasets", [{ id }]);
+    document.querySelector('[aria-label="Add to datasets"]').click();
+  }
+  const more = button("Mix with another file", mix, { icon: "plus", small: true });
+  const element = h(
+    ".row.apart",
+    isTable && h("label.check", box, "The first row is data, not names"),
+    source === "dataset_id" && more,
   );
-  const list = h(
-    "select",
-    { "aria-label": label, onchange: () => (use.disabled = !list.selectedIndex) },
-    h("option", label),
-    options,
-  );
-  const use = button("Use", () => choose(uploads[list.selectedIndex - 1]), { disabled: true });
-  return h(".joined", list, use);
+  draft.watch(() => (element.hidden = Boolean(draft.preview?.images)));
+  return element;
 }

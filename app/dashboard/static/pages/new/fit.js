@@ -16,7 +16,7 @@ export function fitCard(draft, signal) {
   const estimates = SIZES.map((size) => h("option", { value: `${size}GiB` }, `Estimate for ${size} GiB`));
   const device = h(
     "select",
-    { "aria-label": "Device" },
+    { "aria-label": "Device", onchange: () => forget("The device has changed.") },
     h("option", { value: "" }, "Measure on a worker"),
     estimates,
   );
@@ -63,15 +63,20 @@ export function fitCard(draft, signal) {
     every(1, until, async () => show(await api(`plans/${plan.id}`, { signal: until })), fail);
   }
 
-  let checked;
-  draft.watch(() => {
-    if (checked === (checked = JSON.stringify({ ...draft.spec, name: undefined }))) return;
+  /** A verdict holds only for the settings and the device that it was asked for. */
+  function forget(why) {
     const text = asking
-      ? "The settings have changed. Check again."
+      ? `${why} Check again.`
       : "See the memory and the time that it will take, before you start.";
     asking?.abort();
-    start.ariaDisabled = Boolean(draft.lack);
     fill(body, h("p.muted", text));
+  }
+
+  let checked;
+  draft.watch(() => {
+    start.ariaDisabled = Boolean(draft.lack);
+    if (checked !== (checked = JSON.stringify({ ...draft.spec, name: undefined })))
+      forget("The settings have changed.");
   });
   return card("Does it fit?", [device, start], body);
 }

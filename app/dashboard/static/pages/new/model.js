@@ -1,37 +1,59 @@
-// Choosing the base model: a suggested one, a recent one, or any by name.
+// Choosing the base model: one that suits the goal and the pool, a recent one, or any by name.
 
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { field } from "../../spec/fields.js";
+import { chosenIn } from "../../spec/schema.js";
+import { GOALS } from "./goals.js";
+import { isSuggested, modelsFor } from "./models.js";
+import { radioCards } from "./radio_cards.js";
 
-const SUGGESTED = {
-  "HuggingFaceTB/SmolLM2-135M-Instruct": "Chat. Trains in minutes on a CPU.",
-  "Qwen/Qwen2.5-1.5B-Instruct": "Chat. Abler, and best on a GPU.",
-  "stable-diffusion-v1": "Pictures, at 512 pixels.",
-  "stable-diffusion-xl": "Pictures, at 1,024. Needs a GPU.",
-};
+const DEVICE_NAMES = { cuda: "a GPU", mps: "an Apple GPU", cpu: "a CPU" };
 
-export function modelPicker(draft, settings, projects) {
-  const recent = [...new Set(projects.map((project) => project.base_model))].filter(
-    (model) => !Object.hasOwn(SUGGESTED, model),
-  );
-  const offered = [
-    ...Object.entries(SUGGESTED),
-    ...recent.slice(0, 2).map((model) => [model, "Used recently."]),
-  ];
-  const choices = offered.map(([model, about]) => {
-    const radio = h("input", {
-      type: "radio",
-      name: "suggested",
-      onchange: () => draft.set("base_model", model),
-    });
-    draft.watch(() => (radio.checked = draft.spec.base_model === model));
-    const name = format.modelName(model).split("/").at(-1);
-    return h("label.choice", { title: model }, radio, h("b.clipped", name), h("span.muted", about));
-  });
+/** `projects` are the caller's latest, and `devices` the pool's kinds and sizes, the largest first. */
+export function modelPicker(draft, settings, projects, devices) {
+  const goalOf = (project) => Object.values(GOALS).find(({ isIn }) => isIn(chosenIn(project, settings)));
+
+  function suggestions(name) {
+    const goal = GOALS[name] ?? GOALS.answer;
+    const alike = projects.filter((project) => (goalOf(project) ?? GOALS.answer).models === goal.models);
+    const recent = [...new Set(alike.map((project) => project.base_model))].filter((id) => !isSuggested(id));
+    const fitting = modelsFor(goal, devices);
+    const offered = [...fitting, ...recent.slice(0, 2).map((id) => ({ id, about: "Used recently." }))];
+    const cards = offered.map(({ id, about }) => ({
+      value: id,
+      title: id.split("/").findLast(Boolean),
+      about,
+    }));
+    const choose = (id) => draft.set("base_model", id);
+    return [
+      h("p.muted", aboutPool(devices, fitting.length > 0)),
+      cards.length > 0 && radioCards(draft, "Suggested models", cards, () => draft.spec.base_model, choose),
+    ];
+  }
+
+  // An adapter goes on only with the model that it was trained on.
+  function continueFrom(id) {
+    const project = id && draft.resources.project(id).found;
+    draft.update({ initial_project: id, ...(project && { base_model: project.base_model }) });
+  }
+
   const description = "A Hugging Face id, or a folder in the server's data roots.";
+  const earlier = {
+    ...settings.initial_project,
+    description: "Go on training a completed project's adapter.",
+  };
   return [
-    h(".choices", { role: "radiogroup", "aria-label": "Suggested models" }, choices),
-    field({ ...settings.base_model, description }, draft, "Base model"),
+    draft.section(() => [draft.view.goal], suggestions),
+    field({ ...settings.base_model, description }, draft, { label: "Base model" }),
+    (draft.resources.adapters.length > 0 || draft.spec.initial_project) &&
+      field(earlier, draft, { label: "Continue from", set: continueFrom }),
   ];
+}
+
+function aboutPool(devices, someFit) {
+  const best = devices.find(({ kind }) => kind !== "cpu") ?? devices[0];
+  if (!best) return "No worker is running, so it is not known which of these will fit.";
+  const device = `${DEVICE_NAMES[best.kind] ?? best.kind} with ${format.bytes(best.memory_bytes)}`;
+  return `${someFit ? "These suit" : "None of the usual models suits"} the pool's best device, ${device}.`;
 }

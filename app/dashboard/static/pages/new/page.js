@@ -1,21 +1,16 @@
-// Writing a spec: for a new project, a clone of one, or a change to one that is not running.
+// Writing a project's spec: for a new one, a clone of one, or a change to one that is not running.
 
-import { api, projectPath } from "../../api.js";
-import { fill, h } from "../../dom.js";
+import { addressOf, api, projectPath, storedKey } from "../../api.js";
+import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { card, heading, prose } from "../../parts/blocks.js";
-import { button, toast } from "../../parts/buttons.js";
+import { link, toast } from "../../parts/buttons.js";
 import { snippet } from "../../parts/snippet.js";
+import { empty, notice } from "../../parts/states.js";
 import { tabs } from "../../parts/tabs.js";
-import { asCurl, asYaml } from "../../spec/as_text.js";
+import { asCurl, asYaml, quoted } from "../../spec/as_text.js";
 import { chosenIn, same, specSettings } from "../../spec/schema.js";
-import { datasetPicker } from "./dataset.js";
-import { Draft } from "./draft.js";
-import { fitCard } from "./fit.js";
-import { modelPicker } from "./model.js";
-import { problem } from "./problems.js";
-import { reportCard } from "./report.js";
-import { settingsForm } from "./settings.js";
+import { openForm } from "./form.js";
 
 const MODES = {
   new: { method: "POST", path: () => "projects", about: "Nothing runs until you start it." },
@@ -30,46 +25,60 @@ const MODES = {
     about: "It goes on from its checkpoint, unless a change alters what is learnt.",
   },
 };
+const EDITABLE = ["created", "paused", "failed", "cancelled"];
 
 /** `#/new?clone=ID&set=JSON` opens a clone with changed settings, and `#/new?dataset=ID` an earlier upload. */
 export default async function newProject({ parts, query, signal }) {
   const [id, mode = "new"] = query.has("clone") ? [query.get("clone"), "clone"] : parts;
-  const [settings, uploads, recent, original] = await Promise.all([
-    specSettings(),
-    api("datasets?limit=30", { signal }),
-    api("projects?limit=20", { signal }),
-    id && api(projectPath(id), { signal }),
-  ]);
+  const [settings, original] = await Promise.all([specSettings(), id && api(projectPath(id), { signal })]);
+  if (mode === "edit" && !EDITABLE.includes(original.status)) return notEditable(original);
   const before = original ? chosenIn(original, settings) : {};
-  const draft = new Draft(before);
-  if (mode === "clone") draft.set("name", `${format.projectName(original).slice(0, 1000)} (copy)`);
-  if (query.has("dataset")) draft.set("dataset_id", query.get("dataset"));
-  for (const [name, value] of Object.entries(JSON.parse(query.get("set") ?? "{}")))
-    draft.set(name, value ?? undefined);
+  const renamed = mode === "clone" && { name: `${format.projectName(original).slice(0, 1000)} (copy)` };
+  const { draft, layout, actionBar } = await openForm({ ...before, ...renamed }, query, signal);
+
+  const changed = () =>
+    Object.keys({ ...before, ...draft.spec }).filter((name) => !same(before[name], draft.spec[name]));
 
   function request() {
-    const changed = Object.keys({ ...before, ...draft.spec }).filter(
-      (name) => !same(before[name], draft.spec[name]),
-    );
-    const body = Object.fromEntries(changed.map((name) => [name, draft.spec[name] ?? null]));
+    const body = Object.fromEntries(changed().map((name) => [name, draft.spec[name] ?? null]));
     return { method: MODES[mode].method, path: MODES[mode].path(id), body };
   }
 
-  const step = (number, title, ...content) => card([h("span.step", number), title], null, content);
-  const choices = [
-    step(1, "Data", datasetPicker(draft, uploads.data, signal)),
-    step(2, "Model", modelPicker(draft, settings, recent.data)),
-    step(3, "Settings", settingsForm(draft, settings)),
-  ];
-  const checks = [reportCard(draft, settings, signal), fitCard(draft, signal), requestCard(draft, request)];
+  async function send(once, start) {
+    const { path, ...options } = request();
+    const { id } = await api(path, { ...options, headers: { "Idempotency-Key": once } });
+    if (start)
+      await api(projectPath(id, "start"), { method: "POST" }).catch((error) => toast(error.message, "bad"));
+    return `/projects/${id}`;
+  }
+
+  // A link's changes may be to settings that are folded away, so they are spelt out.
+  const value = (spec, name) => `\`${format.setting(spec[name] ?? settings[name].initial ?? "not set")}\``;
+  const linked = () => (original && query.has("set") ? changed().filter((name) => name !== "name") : []);
+  const differences = draft.section(
+    () =>
+      linked().map((name) => `\`${name}\` is ${value(draft.spec, name)} instead of ${value(before, name)}.`),
+    (...lines) => lines.length > 0 && notice("info", lines.join("\n")),
+  );
+  const title = original ? `${format.capital(mode)} ${format.projectName(original)}` : "New project";
   return [
-    heading(
-      original ? `${format.capital(mode)} ${format.projectName(original)}` : "New project",
-      MODES[mode].about,
-    ),
-    h(".columns", h(".stack", choices), h(".stack.checks", checks)),
-    startBar(draft, request),
+    heading(title, MODES[mode].about),
+    differences,
+    layout({ checks: requestCard(draft, request) }),
+    actionBar([
+      { label: "Save for later", send: (once) => send(once, false) },
+      { label: "Start training", send: (once) => send(once, true), icon: "play", primary: true },
+    ]),
   ];
+}
+
+function notEditable(project) {
+  const text = `${format.projectName(project)} is ${project.status}. A clone starts a new run with any changes.`;
+  const actions = [
+    link("Open the project", `#/projects/${project.id}`),
+    link("Clone it", `#/projects/${project.id}/clone`, { icon: "copy", primary: true }),
+  ];
+  return h(".card", empty("edit", "This project cannot be edited now", text, ...actions));
 }
 
 function requestCard(draft, request) {
@@ -78,42 +87,11 @@ function requestCard(draft, request) {
     curl.textContent = asCurl(request());
     yaml.textContent = asYaml(draft.spec) || "# Nothing is chosen yet.";
   });
-  const use = h("p.hint", prose("Save it as `job.yaml`, and run `loraworks submit job.yaml`."));
+  const command = `loraworks submit job.yaml --url ${quoted(addressOf("/").href.replace(/\/$/, ""))}`;
+  const use = `Save it as \`job.yaml\`, and run this${storedKey() ? " with your key in `LORAWORKS_API_KEY`" : ""}:`;
   const panels = {
     curl: ["curl", () => snippet(curl)],
-    yaml: ["YAML", () => h(".stack", snippet(yaml), use)],
+    yaml: ["YAML", () => h(".stack", snippet(yaml), h("p.hint", prose(use)), snippet(h("pre", command)))],
   };
   return card("The same, from a terminal", null, tabs(panels));
-}
-
-function startBar(draft, request) {
-  const [refused, summary] = [h(".slot"), h("p.muted.clipped")];
-  let once;
-
-  async function submit(start) {
-    const { path, ...options } = request();
-    try {
-      const { id } = await api(path, { ...options, headers: { "Idempotency-Key": once } });
-      if (start)
-        await api(projectPath(id, "start"), { method: "POST" }).catch((error) => toast(error.message, "bad"));
-      location.hash = `/projects/${id}`;
-    } catch (error) {
-      fill(refused, problem(error));
-    }
-  }
-
-  const buttons = [
-    button("Save for later", () => submit(false)),
-    button("Start training", () => submit(true), { icon: "play", primary: true }),
-  ];
-  draft.watch(() => {
-    once = crypto.getRandomValues(new Uint32Array(4)).join("-"); // so that a second try makes no second project
-    // Not `disabled`, so that a press still ends the typing that would enable it.
-    for (const each of buttons) each.ariaDisabled = Boolean(draft.lack);
-    summary.textContent = draft.lack
-      ? `${draft.lack} to start.`
-      : [draft.spec.name, format.modelName(draft.spec.base_model)].filter(Boolean).join(" · ");
-    fill(refused);
-  });
-  return h(".card.start-bar", refused, h(".row.apart", summary, h(".row", buttons)));
 }

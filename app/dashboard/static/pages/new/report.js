@@ -9,9 +9,10 @@ import { problem } from "./problems.js";
 
 export function reportCard(draft, settings, signal) {
   const body = h(".stack");
-  const bears = (name) => name === "base_model" || ["Data", "Images"].includes(settings[name].group);
+  const bears = (name) => name === "base_model" || ["Data", "Images", "Loss"].includes(settings[name]?.group);
   const subject = () => JSON.stringify(Object.entries(draft.spec).filter(([name]) => bears(name)));
   let [shown, busy] = [null, false];
+  let refused; // the spec, if a setting of any group may be at fault
 
   // One at a time: the service goes on with a report that its caller has left, and makes only a few at once.
   async function update() {
@@ -22,7 +23,7 @@ export function reportCard(draft, settings, signal) {
         empty("search", draft.lack, "You will see how the file is read, and which tokens are trained."),
       );
     }
-    if (shown === subject()) return;
+    if (shown === subject() && (!refused || refused === draft.spec)) return;
     fill(body, waiting("Reading the data as the model will. The first time, that downloads its tokenizer."));
     shown = null;
     if (busy) return;
@@ -35,8 +36,8 @@ export function reportCard(draft, settings, signal) {
     busy = false;
     if (signal.aborted) return;
     const ofAnySetting = error?.code === "invalid_spec";
-    if (asked !== subject() || (ofAnySetting && spec !== draft.spec)) return update();
-    shown = ofAnySetting ? null : asked;
+    if (draft.lack || asked !== subject() || (ofAnySetting && spec !== draft.spec)) return update();
+    [shown, refused] = [asked, ofAnySetting && spec];
     fill(body, report ? dataReportView(report) : problem(error, retry));
   }
 

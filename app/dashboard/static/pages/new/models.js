@@ -1,0 +1,41 @@
+// The models to suggest for each kind of goal, the smallest first.
+//
+// `gib` is the device memory that a LoRA on short examples needs, with room to spare. One with `gpu` is too
+// slow on a CPU to suggest there.
+
+const MODELS = {
+  chat: [
+    { id: "HuggingFaceTB/SmolLM2-135M-Instruct", gib: 2, about: "Tiny. Trains in minutes on a CPU." },
+    { id: "HuggingFaceTB/SmolLM2-360M-Instruct", gib: 4, about: "Small. Better answers, and slower." },
+    { id: "Qwen/Qwen2.5-1.5B-Instruct", gib: 7, gpu: true, about: "Capable, and quick on a GPU." },
+    { id: "Qwen/Qwen2.5-7B-Instruct", gib: 20, gpu: true, about: "The strongest of these." },
+  ],
+  base: [
+    { id: "HuggingFaceTB/SmolLM2-135M", gib: 2, about: "Tiny. Trains in minutes on a CPU." },
+    { id: "HuggingFaceTB/SmolLM2-360M", gib: 4, about: "Small. Better text, and slower." },
+    { id: "Qwen/Qwen2.5-1.5B", gib: 7, gpu: true, about: "Capable, and quick on a GPU." },
+    { id: "Qwen/Qwen2.5-7B", gib: 20, gpu: true, about: "The strongest of these." },
+  ],
+  encoder: [
+    { id: "sentence-transformers/all-MiniLM-L6-v2", gib: 1, about: "English. Trains in minutes on a CPU." },
+    { id: "sentence-transformers/all-mpnet-base-v2", gib: 3, about: "English. Larger, and slower." },
+    { id: "FacebookAI/xlm-roberta-base", gib: 4, about: "For about 100 languages." },
+  ],
+  images: [
+    { id: "stable-diffusion-v1", gib: 7, about: "512 pixels. Takes hours on a CPU." },
+    { id: "stable-diffusion-xl", gib: 11, gpu: true, about: "1,024 pixels, with finer detail." },
+  ],
+};
+
+const fits = ({ gib, gpu }, { kind, memory_bytes: bytes }) =>
+  bytes >= gib * 2 ** 30 && !(gpu && kind === "cpu");
+
+/** The goal's models that one of the devices can train. While no device is known, that is all of them. */
+export const modelsFor = (goal, devices) =>
+  MODELS[goal.models].filter((model) => !devices.length || devices.some((device) => fits(model, device)));
+
+export const isSuggested = (id) =>
+  Object.values(MODELS).some((list) => list.some((model) => model.id === id));
+
+export const suitsOtherGoal = (id, goal) =>
+  isSuggested(id) && !MODELS[goal.models].some((model) => model.id === id);
