@@ -276,7 +276,9 @@ def _settings_before_edit(project: ProjectRow) -> dict[str, JsonValue]:
         then, today = (Spec.parse(spec).model_dump(mode="json") for spec in (job.spec, project.spec))
     except SpecError:  # a newer version stored it, and must not break this one's lists
         return {}
-    return {name: then[name] for name in then if then[name] != today[name] and name not in _ALWAYS_CHANGEABLE}
+    # A job that the first release's workers may take is stored without its `defaults_version`.
+    ignored = {*_ALWAYS_CHANGEABLE, "defaults_version"}
+    return {name: then[name] for name in then if then[name] != today[name] and name not in ignored}
 
 
 def describe(context: Context, session: Session, projects: Sequence[ProjectRow]) -> list[dict[str, Any]]:

@@ -11,6 +11,11 @@ PATIENCE = 120_000  # milliseconds, for what waits on a process
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 
 
+def tab(page, name):
+    page.get_by_role("tab", name=name).click()
+    return page.locator("[role=tabpanel]:visible")
+
+
 @contextmanager
 def chromium():
     path = program("chromium", "chromium")

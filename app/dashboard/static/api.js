@@ -61,6 +61,13 @@ export async function api(path, options) {
   return response.status === 204 ? null : response.json();
 }
 
+/** An answer, or null if what was asked for has been deleted or is another key's. */
+export const unlessGone = (asked) =>
+  asked.catch((error) => {
+    if (error.status !== 404) throw error;
+    return null;
+  });
+
 /** With XMLHttpRequest, as fetch cannot say how much has been sent. */
 export function upload(file, onProgress, signal) {
   return new Promise((resolve, reject) => {

@@ -64,6 +64,9 @@ export const ago = known((time) => {
 
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1).replaceAll("_", " ");
 
+export const shortened = (text, most) =>
+  text.length > most ? `${text.slice(0, most).toWellFormed().trimEnd()}…` : text;
+
 /** A setting's value, as it would be typed. */
 export const setting = known((value) => (typeof value === "string" ? value : JSON.stringify(value)));
 

@@ -24,6 +24,7 @@ let leaving;
 async function show(name) {
   const first = !leaving;
   leaving?.abort();
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close(); // it was about the page that is left
   const { signal } = (leaving = new AbortController());
   const [path, query] = (location.hash.slice(1) || "/").split("?");
   const [pattern, routed] = PAGES.find(([pattern]) => pattern.test(path)) ?? [];

@@ -1,6 +1,10 @@
 import pytest
 
 from tests.support.browser import chromium
+from tests.support.runs import Run, line
+from tests.support.servers import free_ports
+from tests.support.service import Service
+from tests.support.store import Store
 
 
 @pytest.fixture(scope="module")
@@ -27,3 +31,40 @@ def page(browser, service):
         yield page
     unexpected = [fault for fault in faults if not any(refusal in fault for refusal in page.refusals)]
     assert not unexpected, "\n".join(unexpected)
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    """A service with keys and no worker."""
+    home, (port,) = tmp_path_factory.mktemp("pages"), free_ports(1)  # one that it keeps over a restart
+    with (
+        Service(home, tmp_path_factory.getbasetemp(), "--no-worker", "--port", str(port)) as service,
+        Store(home, None) as service.store,
+    ):
+        service.key = service.http.post("/keys", json={"name": "operator", "admin": True}).json()["key"]
+        yield service
+
+
+@pytest.fixture
+def visit(page, service, request):
+    """Opens a page as a new user, whom `service.http` then is too."""
+    key = service.client(service.key).post("/keys", json={"name": request.node.name[:100]}).json()["key"]
+    service.http = service.client(key)
+
+    def visit(path, key=key):
+        if page.url == "about:blank":
+            page.add_init_script(f"localStorage.setItem('loraworks.key', '{key}')")
+        page.goto(f"/#{path}")
+
+    return visit
+
+
+@pytest.fixture
+def start(service, settings, visit):
+    def start(steps=30, **changes):
+        service.run(settings | changes)
+        run = Run(service, service.store)
+        run.steps([line(step) for step in range(1, steps + 1)])
+        return run
+
+    return start

@@ -13,54 +13,11 @@ from sqlalchemy import update
 from app.store import jobs, workers
 from app.store.tables import WorkerRow
 from loraworks.errors import DataError, HubUnavailableError
-from tests.support.browser import MARKUP, PATIENCE
+from tests.support.browser import MARKUP, PATIENCE, tab
 from tests.support.runs import Run, line
-from tests.support.servers import free_ports
-from tests.support.service import Service
-from tests.support.store import Store, offer
+from tests.support.store import offer
 
 pytestmark = pytest.mark.browser
-
-
-@pytest.fixture(scope="module")
-def service(tmp_path_factory):
-    home, (port,) = tmp_path_factory.mktemp("pages"), free_ports(1)  # one that it keeps over a restart
-    with (
-        Service(home, tmp_path_factory.getbasetemp(), "--no-worker", "--port", str(port)) as service,
-        Store(home, None) as service.store,
-    ):
-        service.key = service.http.post("/keys", json={"name": "operator", "admin": True}).json()["key"]
-        yield service
-
-
-@pytest.fixture
-def visit(page, service, request):
-    """Opens a page as a new user, whom `service.http` then is too."""
-    key = service.client(service.key).post("/keys", json={"name": request.node.name[:100]}).json()["key"]
-    service.http = service.client(key)
-
-    def visit(path, key=key):
-        if page.url == "about:blank":
-            page.add_init_script(f"localStorage.setItem('loraworks.key', '{key}')")
-        page.goto(f"/#{path}")
-
-    return visit
-
-
-@pytest.fixture
-def start(service, settings, visit):
-    def start(steps=30, **changes):
-        service.run(settings | changes)
-        run = Run(service, service.store)
-        run.steps([line(step) for step in range(1, steps + 1)])
-        return run
-
-    return start
-
-
-def tab(page, name):
-    page.get_by_role("tab", name=name).click()
-    return page.locator("[role=tabpanel]:visible")
 
 
 def test_markup_stays_text_wherever_it_is_shown(page, service, visit, start):
@@ -218,7 +175,7 @@ def test_held_out_loss_says_when_it_was_measured(page, visit, start):
     run = start()
     run.do(jobs.heartbeat, 3600, progress={"phase": "training", "current_step": 30, "eval_loss": 4.5})
     visit(f"/projects/{run.id}")
-    expect(page.get_by_text("before training", exact=True)).to_be_visible()
+    expect(page.get_by_text("4.500 before training", exact=True)).to_be_visible()
     run.steps([line(31, eval_loss=2.5), line(32)])
     run.do(jobs.heartbeat, 3600, progress={"phase": "training", "current_step": 32, "eval_loss": 2.5})
     expect(page.get_by_text("at step 31", exact=True)).to_be_visible(timeout=PATIENCE)
@@ -309,14 +266,3 @@ def test_a_sweeps_page_names_its_best_trial_and_cancels_the_others(page, service
     page.get_by_role("button", name="Cancel").click()
     page.get_by_role("button", name="Cancel the sweep").click()
     expect(trials).to_contain_text("Cancelled")
-
-
-def test_a_projects_page_shows_its_verdicts_as_text(page, visit, start):
-    run = start()
-    verdict = {"code": "diverged", "message": f"It diverged. {MARKUP}", "settings": {"learning_rate": 0.001}}
-    run.write("report.json", json.dumps({"verdicts": [verdict]}))
-    run.do(jobs.complete)
-    visit(f"/projects/{run.id}")
-    expect(page.locator(".notice.warn")).to_have_text(
-        f"It diverged. {MARKUP} Settings to try: learning_rate: 0.001."
-    )

@@ -1,70 +1,50 @@
-// Several runs on one chart, with the settings that differ.
+// Several runs on one chart, with their results and the settings that differ.
 
-import { api, projectPath } from "../api.js";
+import { api, artifactPath, projectPath, unlessGone } from "../api.js";
 import { h, redrawer } from "../dom.js";
 import * as format from "../format.js";
 import { every } from "../live.js";
 import { card, heading, swatch, table } from "../parts/blocks.js";
 import { link } from "../parts/buttons.js";
 import { chart } from "../parts/chart.js";
-import { lineOf, logSwitch, metric, metricNames } from "../parts/metrics.js";
-import { empty, linkNotice } from "../parts/states.js";
-import { statusBadge } from "../parts/status.js";
+import { leadingScore, lineOf, logSwitch, metric, metricNames } from "../parts/metrics.js";
+import { asItRan, automatic, heldOutLoss, shownSetting, throughput } from "../parts/outcome.js";
+import { empty, linkNotice, notice } from "../parts/states.js";
+import { statusBadge, stoppedEarly } from "../parts/status.js";
 import { same, specSettings } from "../spec/schema.js";
 
 export const MOST_COMPARED = 8;
 
 export default async function compare({ query, signal }) {
   const ids = [...new Set(query.get("ids")?.split(",").filter(Boolean))].slice(0, MOST_COMPARED);
-  const back = link("Choose projects", "#/");
-  if (ids.length < 2) {
-    return h(".card", empty("curve", "Nothing to compare", "Tick two or more projects in the list.", back));
-  }
-  const runs = ids.map((id, color) => ({ id, color, series: {} }));
+  const back = link("Choose projects", ids.length ? `#/?ids=${ids.map(encodeURIComponent)}` : "#/");
+  let runs = ids.map((id, color) => ({ id, color, series: {} }));
   const [picture, draw] = chart("The runs' curves", true);
   const choice = h("select", { "aria-label": "Metric", onchange: redraw });
   const [logBox, isLog] = logSwitch(redraw);
   const [trouble, onLink] = linkNotice();
-  const [results, differences] = [h("div"), h("div")];
-  const named = ({ project, color }) =>
-    h(
-      "a.run",
-      { href: `#/projects/${project.id}` },
-      swatch(color),
-      h("span.clipped", format.projectName(project)),
-    );
+  const [title, notes, results, differences] = [h("span"), h(".slot"), h(".compared"), h(".compared")];
+  const uploads = new Map(); // each one's file name, by its id
 
   const drawChoices = redrawer(choice, (names) =>
     names.map((name) => h("option", { value: name, selected: name === choice.value }, metric(name).label)),
   );
-  const drawResults = redrawer(results, () =>
-    table(
-      "Results",
-      ["Run", "Held-out loss", "Training loss", "Steps", "Tokens a second", "Status"],
-      runs.map((run) => {
-        const {
-          current_step: step,
-          current_loss: loss,
-          eval_loss: heldOut,
-          tokens_per_second: speed,
-        } = run.project;
-        return [
-          named(run),
-          format.loss(heldOut),
-          format.loss(loss),
-          format.count(step),
-          format.count(speed),
-          statusBadge(run.project),
-        ];
-      }),
+  const drawNotes = redrawer(notes, (gone, edited) => [
+    gone > 0 && notice("warn", `${format.counted(gone, "project")} of these can no longer be found.`),
+    edited.map((name) =>
+      notice("info", `“${name}” has been edited since it ran. These are the settings that it ran with.`),
     ),
-  );
+  ]);
+  const drawResults = redrawer(results, () => resultsTable(runs));
   const drawDifferences = redrawer(differences, (rows) =>
     rows.length
       ? table(
           "Settings that differ",
           ["Setting", ...runs.map(named)],
-          rows.map(([name, ...values]) => [h("code", name), ...values]),
+          rows.map(([name, values]) => [
+            h("code", name),
+            ...values.map((each) => settingCell(each, uploads)),
+          ]),
         )
       : h("p.muted", "These runs have the same settings."),
   );
@@ -76,37 +56,107 @@ export default async function compare({ query, signal }) {
     draw({ ...metric(choice.value), lines, log: isLog() });
   }
 
-  async function load(run) {
-    const project = await api(projectPath(run.id), { signal });
-    if (run.lastStep !== project.current_step) {
-      ({ series: run.series, last_step: run.lastStep } = await api(projectPath(run.id, "curves"), {
-        signal,
-      }));
+  async function nameUploads(rows) {
+    const used = rows.filter(([name]) => name.endsWith("dataset_id")).flatMap(([, values]) => values);
+    for (const { value: id } of used) {
+      if (!id || uploads.has(id)) continue;
+      const found = await unlessGone(api(`datasets/${encodeURIComponent(id)}`, { signal }));
+      uploads.set(id, found?.filename ?? "A deleted upload");
     }
-    run.project = project;
   }
 
   async function refresh() {
-    const [settings] = await Promise.all([specSettings(), ...runs.map(load)]);
-    const projects = runs.map((run) => run.project);
-    const differing = Object.keys(settings).filter(
-      (name) => name !== "name" && projects.some((project) => !same(project[name], projects[0][name])),
-    );
+    const [settings] = await Promise.all([specSettings(), ...runs.map((run) => load(run, signal))]);
+    runs = runs.filter((run) => run.project);
+    const [projects, rows] = [runs.map((run) => run.project), differing(settings, runs)];
+    await nameUploads(rows);
+    const edited = projects.filter((project) => Object.keys(project.settings_before_edit).length);
+    title.textContent = `Compare ${format.counted(runs.length, "run")}`;
+    drawNotes(ids.length - runs.length, edited.map(format.projectName));
     drawChoices(metricNames({ loss: null }, ...runs.map((run) => run.series)));
     drawResults(projects);
-    drawDifferences(
-      differing.map((name) => [name, ...projects.map((project) => format.setting(project[name]))]),
-    );
+    drawDifferences(rows, projects.map(format.projectName));
     redraw();
   }
 
   await refresh();
+  if (runs.length < 2) {
+    const nothing = empty("curve", "Nothing to compare", "Tick two or more projects in the list.", back);
+    return [notes, h(".card", nothing)];
+  }
   every(3, signal, refresh, onLink);
   return [
-    heading(`Compare ${runs.length} runs`, null, back),
+    heading(title, null, back),
     trouble,
+    notes,
     card("Curves", [logBox, choice], picture),
     card("Results", null, results),
     card("Settings that differ", null, differences),
   ];
+}
+
+/** Brings a run up to date. Its `project` is null once that has been deleted. */
+async function load(run, signal) {
+  const get = (path) => api(path, { signal });
+  const project = await unlessGone(get(projectPath(run.id)));
+  const stage = project && `${project.status} ${project.output_path}`;
+  if (project && (run.stage !== stage || run.lastStep !== project.current_step))
+    ({ series: run.series, last_step: run.lastStep } = await get(projectPath(run.id, "curves")));
+  if (project && (run.stage !== stage || (run.lastStep && !run.plan))) {
+    const { data: files } = await get(projectPath(run.id, "artifacts"));
+    const read = (name) => (files.some(({ path }) => path === name) ? get(artifactPath(run.id, name)) : null);
+    [run.report, run.plan] = await Promise.all(["report.json", "plan.json"].map(read));
+  }
+  Object.assign(run, { project, stage });
+}
+
+const named = ({ project, color }) =>
+  h(
+    "a.run",
+    { href: `#/projects/${project.id}` },
+    swatch(color),
+    h("span.clipped", format.projectName(project)),
+  );
+
+function resultsTable(runs) {
+  const scores = runs.map(({ series, report }) => leadingScore(series, report));
+  const lead = scores.find(Boolean);
+  const rows = runs.map((run, at) => {
+    const { project, series, report } = run;
+    const score = lead && scores[at]?.name === lead.name ? scores[at].value : null;
+    return [
+      named(run),
+      ...(lead ? [lead.shown(score)] : []),
+      format.loss(heldOutLoss(project, series)),
+      format.loss(project.current_loss),
+      [format.count(project.current_step), stoppedEarly(project) && h("p.muted.unbroken", "stopped early")],
+      format.count(throughput(project, report)),
+      statusBadge(project),
+    ];
+  });
+  const figures = ["Held-out loss", "Training loss", "Steps", "Tokens a second"];
+  return table("Results", ["Run", ...(lead ? [metric(lead.name).label] : []), ...figures, "Status"], rows);
+}
+
+/** [name, a { value, wasAuto, reason } for each run], for the settings that did not come to the same. */
+function differing(settings, runs) {
+  const known = runs.map(({ project, report, plan }) => [asItRan(project), automatic(project, report, plan)]);
+  const valuesOf = (name) =>
+    known.map(([project, chosen]) =>
+      name in chosen ? { ...chosen[name], wasAuto: true } : { value: project[name] },
+    );
+  function differs([name, values]) {
+    // Where all are `auto`, one that has not yet become a value is no difference.
+    const allAuto = values.every(({ value, wasAuto }) => wasAuto || value === "auto");
+    const compared = values.filter(({ value }) => !(allAuto && value === "auto"));
+    return name !== "name" && compared.some(({ value }) => !same(value, compared[0].value));
+  }
+  return Object.keys(settings)
+    .map((name) => [name, valuesOf(name)])
+    .filter(differs);
+}
+
+function settingCell({ value, wasAuto, reason }, uploads) {
+  if (uploads.has(value)) return h("span", { title: value }, uploads.get(value));
+  return [shownSetting(value), wasAuto && [" ", h("span.tag", "auto")], reason && h("p.hint", reason)];
 }

@@ -15,9 +15,22 @@ const METRICS = {
 };
 const BOOKKEEPING = ["epoch", "tokens", "seconds"];
 
+const ABBREVIATIONS = /^(kl|f1|mae)(?=$|[ _])/;
+
+/** "eval_accuracy/mood" is "Held-out accuracy (mood)". */
+export function measureName(name) {
+  const [, heldOut, measure, part] = /^(eval_)?([^/]*)(?:\/(.*))?$/s.exec(name);
+  const words = measure.replace(ABBREVIATIONS, (short) => short.toUpperCase());
+  return format.capital(`${heldOut ? "held-out " : ""}${words}${part ? ` (${part})` : ""}`);
+}
+
+/** Whether a measure is a share of the rows, and so is shown in percent. */
+export const isShare = (name) => /^(\w+_)?(accuracy|f1)(\/|$)/.test(name);
+
+/** Any name will do, so that a new figure in metrics.jsonl needs no line here. */
 export const metric = (name) => ({
-  label: name,
-  shown: format.number,
+  label: measureName(name),
+  shown: isShare(name) ? format.percent : format.number,
   noisy: !name.startsWith("eval_"),
   ...METRICS[name],
 });
@@ -45,4 +58,23 @@ export function lineOf(name, series, label, color) {
 export function logSwitch(onChange) {
   const box = h("input", { type: "checkbox", onchange: () => onChange() });
   return [h("label.check", box, "Log scale"), () => box.checked];
+}
+
+// The measures that say more than a loss does, the most telling first.
+const SCORES = [/^reward$/, /^(accuracy|f1)\/(?!next_token$)/, /^(mae|cosine)\//];
+
+/** The one score of a run that a reader most wants, if it has any: { name, label, shown, value, detail }. */
+export function leadingScore(series, report) {
+  const names = Object.keys(series).filter((name) => series[name].steps.length);
+  const name = SCORES.flatMap((pattern) => [
+    names.find((each) => each.startsWith("eval_") && pattern.test(each.slice("eval_".length))),
+    names.find((each) => each === "reward" && pattern.test(each)),
+  ]).find(Boolean);
+  if (!name) return null;
+  const exported = name.startsWith("eval_") ? report?.held_out_after?.[name.slice("eval_".length)] : null;
+  const [{ steps, values }, [label, part]] = [series[name], metric(name).label.split(/ \((.*)\)$/s)];
+  const detail = [part, exported == null && `at step ${format.count(steps.at(-1))}`]
+    .filter(Boolean)
+    .join(", ");
+  return { name, label, shown: metric(name).shown, value: exported ?? values.at(-1), detail };
 }

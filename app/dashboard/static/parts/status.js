@@ -5,17 +5,21 @@ import { badge } from "./blocks.js";
 
 export const ENDED = ["completed", "failed", "cancelled"];
 
+export const isUnderWay = ({ status }) => ["queued", "running"].includes(status);
+
 export const statusName = (status) => (status === "created" ? "Not started" : format.capital(status));
 
 export const statusBadge = ({ status, phase }) =>
   badge(status, phase ? format.capital(phase) : statusName(status));
 
-export const stepsDone = ({ current_step: step, total_steps: total }) =>
-  total
-    ? `Step ${format.count(step)} of ${format.count(total)}`
-    : step
-      ? format.counted(step, "step")
-      : "No steps yet";
+export const stoppedEarly = ({ status, current_step: step, total_steps: total }) =>
+  status === "completed" && step < total;
+
+export function stepsDone(project) {
+  const { current_step: step, total_steps: total } = project;
+  if (!total) return step ? format.counted(step, "step") : "No steps yet";
+  return `${stoppedEarly(project) ? "Stopped early at step" : "Step"} ${format.count(step)} of ${format.count(total)}`;
+}
 
 export function outlook(project) {
   if (project.queue_position) {
@@ -25,8 +29,6 @@ export function outlook(project) {
     return wait > 5 ? `${place}, starts in about ${format.duration(wait)}` : place;
   }
   if (project.eta_seconds) return `${format.duration(project.eta_seconds)} left`;
-  const ran = project.status === "completed" && project.completed_at;
-  return ran && project.started_at
-    ? `Took ${format.duration(format.secondsBetween(project.started_at, ran))}`
-    : "";
+  const seconds = project.status === "completed" && project.running_seconds;
+  return seconds ? `Took ${format.duration(seconds)}` : "";
 }

@@ -2,6 +2,7 @@
 
 import { api, artifactPath, download, projectPath } from "../../api.js";
 import { h, redrawer } from "../../dom.js";
+import * as format from "../../format.js";
 import { button, confirmed, link } from "../../parts/buttons.js";
 
 const OFFERED = {
@@ -23,14 +24,16 @@ const RESULTS = {
 };
 
 export function actions(run) {
+  const named = () => `“${format.shortened(format.projectName(run.project), 80)}”`;
+
   async function cancel() {
     const text = "You can start it again later, from its last checkpoint.";
-    if (await confirmed("Cancel this project?", text, "Cancel the project")) await run.act("cancel");
+    if (await confirmed(`Cancel ${named()}?`, text, "Cancel the project")) await run.act("cancel");
   }
 
   async function remove() {
     const text = "Its checkpoints and results go with it. This cannot be undone.";
-    if (!(await confirmed("Delete this project?", text, "Delete the project"))) return;
+    if (!(await confirmed(`Delete ${named()}?`, text, "Delete the project"))) return;
     await api(projectPath(run.id), { method: "DELETE" });
     location.hash = "/";
   }

@@ -4,22 +4,37 @@ import { request } from "../../api.js";
 import { fill, h, redrawer, uniqueId } from "../../dom.js";
 import { eventsOf } from "../../live.js";
 import { card } from "../../parts/blocks.js";
-import { button } from "../../parts/buttons.js";
+import { button, link } from "../../parts/buttons.js";
 import { empty, notice, waiting } from "../../parts/states.js";
-import { answer, reasoning } from "./results.js";
+import { answer, callText, reasoning } from "./answers.js";
+import { labelled, sendOnEnter } from "./job_form.js";
+import { toolBox } from "./tools.js";
 
 export function chat(run) {
-  const element = h("div");
-  const draw = redrawer(element, (completed, ofPictures) => {
+  const element = h(".stack");
+  const instead = (title, text, tab) =>
+    h(
+      ".card",
+      empty("chat", title, text, tab && link(`Go to ${tab}`, `#/projects/${run.id}/${tab.toLowerCase()}`)),
+    );
+  const draw = redrawer(element, (loaded, ready, ofPictures, isEncoder) => {
+    if (!loaded) return h(".card", waiting("Loading."));
     if (ofPictures)
-      return h(
-        ".card",
-        empty("chat", "This model draws, and does not chat", "Its pictures are in the Results tab."),
-      );
+      return instead("This model draws, and does not chat", "Its pictures are in the Results tab.");
+    if (isEncoder)
+      return instead("This model gives labels, and does not chat", "Try it on a text or a file.", "Predict");
     const text = "When training has completed, you can talk with the tuned model and its base here.";
-    return completed ? conversation(run) : h(".card", empty("chat", "Nobody to talk to yet", text));
+    return ready ? conversation(run) : instead("Nobody to talk to yet", text);
   });
-  run.watch(["project", "files"], () => draw(run.project.status === "completed", run.ofPictures));
+  run.watch(["files"], () =>
+    draw(
+      Boolean(run.files),
+      run.project.status === "completed",
+      run.ofPictures,
+      run.documents.report?.writes_text === false,
+      Boolean(run.description), // which has the tools, and may arrive just after the status
+    ),
+  );
   return element;
 }
 
@@ -27,6 +42,19 @@ function option(label, attributes) {
   const [id, input] = [uniqueId(), h("input.brief", { type: "number", required: true, ...attributes })];
   input.id = id;
   return [h(".row", h("label.muted", { for: id }, label), input), () => input.valueAsNumber];
+}
+
+/** An element, and a function that gives the turns that open each request and the tools that go with it. */
+function setUp({ tool_context: trained, system_prompt: usual } = {}) {
+  const system = h("textarea", { rows: 2, placeholder: usual }, trained?.system);
+  const [box, tools] = toolBox(trained?.tools ?? []);
+  const element = h(
+    "details.card",
+    { open: Boolean(trained) },
+    h("summary", "Tools and system prompt"),
+    h(".stack", box, labelled("System prompt", system)),
+  );
+  return [element, () => [system.value.trim() ? [{ role: "system", content: system.value }] : [], tools()]];
 }
 
 function conversation(run) {
@@ -37,7 +65,7 @@ function conversation(run) {
     placeholder: "Ask both models",
     "aria-label": "Message",
     required: true,
-    onkeydown,
+    onkeydown: sendOnEnter,
   });
   const [heat, temperature] = option("Temperature", { value: 0, min: 0, max: 2, step: "any" });
   const [length, tokens] = option("Longest answer", { value: 200, min: 1, title: "In tokens" });
@@ -46,13 +74,8 @@ function conversation(run) {
     button("Stop", () => asking.abort(), { icon: "stop", hidden: true }),
   ];
   const form = h("form.stack", { onsubmit }, h(".joined", box, send, stop), h(".row.options", heat, length));
+  const [settings, context] = setUp(run.description);
   let asking;
-
-  function onkeydown(event) {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    form.requestSubmit();
-  }
 
   function clear() {
     asking?.abort();
@@ -75,35 +98,67 @@ function conversation(run) {
     );
   }
 
-  async function onsubmit(event) {
-    event.preventDefault();
-    const content = box.value.trim();
-    if (!content || send.hidden) return;
+  /** Each of `asked` is [a model, the turns that are added to its conversation, where its answer goes]. */
+  async function answerEach(...asked) {
     const signal = AbortSignal.any([run.signal, (asking = new AbortController()).signal]);
-    const [left, right] = [answer("Base", waiting("Waiting its turn.")), answer("Tuned", null, true)];
-    turns.querySelector(":scope > .empty")?.remove();
-    turns.append(h(".exchange", h("p.prompt", content), left, right));
-    [box.value, send.hidden, stop.hidden, turns.ariaBusy] = ["", true, false, "true"];
-    box.focus();
-    form.scrollIntoView({ block: "nearest" });
-    const options = { temperature: temperature(), max_completion_tokens: tokens() };
-    await reply(tuned, content, options, right, signal);
-    await reply(base, content, options, left, signal);
+    const [opening, tools] = context();
+    const options = { temperature: temperature(), max_completion_tokens: tokens(), tools };
+    [send.hidden, stop.hidden, turns.ariaBusy] = [true, false, "true"];
+    for (const [side, added, element] of asked) {
+      const { model, messages } = side;
+      const body = { model, messages: [...opening, ...messages, ...added], ...options };
+      const message = await reply(body, element, signal);
+      if (message) messages.push(...added, message);
+      if (message?.tool_calls) element.append(toolReplies(side, message.tool_calls, element));
+    }
     [send.hidden, stop.hidden, turns.ariaBusy] = [false, true, null];
   }
 
+  function toolReplies(side, calls, element) {
+    const inputs = calls.map(() => h("input", { required: true }));
+    function onsubmit(event) {
+      event.preventDefault();
+      if (send.hidden) return;
+      const added = calls.map(({ id }, at) => ({
+        role: "tool",
+        tool_call_id: id,
+        content: inputs[at].value,
+      }));
+      event.target.remove();
+      element.append(...added.map(({ content }) => h("p.muted", `The tool returned: ${content}`)), h("p"));
+      box.focus();
+      answerEach([side, added, element]);
+    }
+    const fields = calls.map((call, at) => labelled(`What ${call.function.name} returns`, inputs[at]));
+    return h("form.job-fields", { onsubmit }, fields, h("button.button", "Reply"));
+  }
+
+  function onsubmit(event) {
+    event.preventDefault();
+    const content = box.value.trim();
+    if (!content || send.hidden) return;
+    const [left, right] = [answer("Base", waiting("Waiting its turn.")), answer("Tuned", null, true)];
+    for (const outdated of turns.querySelectorAll(":scope > .empty, form")) outdated.remove();
+    turns.append(h(".exchange", h("p.prompt", content), left, right));
+    box.value = "";
+    box.focus();
+    form.scrollIntoView({ block: "nearest" });
+    const added = [{ role: "user", content }];
+    answerEach([tuned, added, right], [base, added, left]);
+  }
+
   clear();
-  return card("Chat", button("Clear", clear, { small: true }), turns, form);
+  return [card("Chat", button("Clear", clear, { small: true }), turns, form), settings];
 }
 
-async function reply({ model, messages }, content, options, element, signal) {
-  const [asked, text] = [{ role: "user", content }, element.lastChild];
-  const thought = reasoning();
+/** Streams an answer into the last child of `element`, and gives it as a message if it has anything in it. */
+async function reply(body, element, signal) {
+  const [text, thought, calls] = [element.lastChild, reasoning(), []];
   let [written, ending] = ["", null];
   fill(text, waiting("Thinking. The first answer waits for the model to load."));
   try {
-    const body = { model, messages: [...messages, asked], stream: true, ...options };
-    for await (const { data } of eventsOf(await request("/v1/chat/completions", { body, signal }))) {
+    const response = await request("/v1/chat/completions", { body: { ...body, stream: true }, signal });
+    for await (const { data } of eventsOf(response)) {
       const { choices: [choice] = [], error } = data === "[DONE]" ? {} : JSON.parse(data);
       if (error) throw new Error(error.message);
       if (choice?.delta.reasoning_content) {
@@ -114,15 +169,23 @@ async function reply({ model, messages }, content, options, element, signal) {
         thought.lastChild.append(choice.delta.reasoning_content);
       }
       if ((written += choice?.delta.content ?? "")) text.textContent = written;
+      for (const { index, id, function: piece } of choice?.delta.tool_calls ?? []) {
+        // vLLM sends a call in pieces.
+        const call = (calls[index] ??= { id, type: "function", function: { name: "", arguments: "" } });
+        for (const part of ["name", "arguments"]) call.function[part] += piece?.[part] ?? "";
+      }
       ending = choice?.finish_reason ?? ending;
     }
     if (!ending) throw new Error("The answer broke off. Ask again.");
+    element.append(...calls.map((call) => h("pre.call", callText(call.function))));
     const cut = ending === "length" && (written || thought.parentNode);
-    if (cut || !written)
+    if (cut || !(written || calls.length))
       element.append(h("small.muted", cut ? "Cut off at the longest answer." : "It wrote nothing."));
   } catch (error) {
+    calls.length = 0;
     element.append(signal.aborted ? h("small.muted", "Stopped.") : notice("bad", error.message));
   }
   text.textContent = written;
-  if (written) messages.push(asked, { role: "assistant", content: written });
+  if (calls.length) return { role: "assistant", content: written || null, tool_calls: calls };
+  return written && { role: "assistant", content: written };
 }

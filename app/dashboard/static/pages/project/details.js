@@ -2,7 +2,8 @@
 
 import { fill, h, redrawer } from "../../dom.js";
 import * as format from "../../format.js";
-import { badge, card, facts, table } from "../../parts/blocks.js";
+import { badge, card, facts, prose, table } from "../../parts/blocks.js";
+import { asItRan, automatic, shownSetting } from "../../parts/outcome.js";
 import { planView } from "../../parts/plan.js";
 import { snippet } from "../../parts/snippet.js";
 import { notice, waiting } from "../../parts/states.js";
@@ -13,7 +14,8 @@ const TONES = { crashed: "failed", requeued: "queued" };
 
 export function details(run) {
   const [plan, attempts, settings] = [h("div"), h("div"), h(".stack", waiting("Loading."))];
-  const provenance = h("div");
+  const [chosen, provenance] = [h(".slot"), h(".slot")];
+  const drawChosen = redrawer(chosen, chosenForYou);
   const drawProvenance = redrawer(provenance, (found) => found && provenanceOf(found));
   const drawPlan = redrawer(plan, (found) =>
     found ? planView(found) : h("p.muted", "It is measured just before the first step."),
@@ -26,19 +28,37 @@ export function details(run) {
   run.watch(["files"], () => {
     const { report, plan: first } = run.documents;
     drawPlan(report ? { ...report.plan, peak_memory_bytes: report.peak_memory_bytes } : first);
+    drawChosen(Object.entries(automatic(run.project, report, first)));
     drawAttempts(run.attempts);
     drawProvenance(report?.provenance ?? null);
   });
   specSettings().then(
-    (known) => fill(settings, settingsOf(run.project, known)),
+    (known) => {
+      const draw = redrawer(settings, (values) => settingsOf(run.id, values, known));
+      const settingsIn = (project) =>
+        Object.fromEntries(Object.keys(known).map((name) => [name, project[name]]));
+      run.watch(["project"], () => draw(settingsIn(asItRan(run.project))));
+    },
     (error) => fill(settings, notice("bad", error.message)),
   );
   return h(
     ".stack",
     h(".columns.even", card("Plan", null, plan), card("Settings", null, settings)),
+    chosen,
     card("Attempts", null, attempts),
     provenance,
   );
+}
+
+function chosenForYou(entries) {
+  const item = ([name, { value, reason }]) =>
+    h(
+      reason ? "li.explained" : "li",
+      h("span", h("code", name), " ", h("b", shownSetting(value))),
+      reason && h("p.muted", prose(reason)),
+    );
+  const inOrder = entries.toSorted(([, one], [, other]) => !one.reason - !other.reason);
+  return entries.length > 0 && card("What auto became", null, h("ul.automatic", inOrder.map(item)));
 }
 
 function provenanceOf({ base_model: base, hub_datasets: datasets, versions }) {
@@ -52,12 +72,12 @@ function provenanceOf({ base_model: base, hub_datasets: datasets, versions }) {
   return card("Provenance", null, facts({ ...Object.fromEntries(shown), Versions: libraries.join(", ") }));
 }
 
-function settingsOf(project, known) {
+function settingsOf(id, project, known) {
   const chosen = chosenIn(project, known);
   const rest = Object.keys(known).filter((name) => !(name in chosen) && project[name] != null);
   const defaults = facts(Object.fromEntries(rest.map((name) => [name, format.setting(project[name])])));
   return [
-    facts({ "Project id": h("code", project.id) }),
+    facts({ "Project id": h("code", id) }),
     snippet(h("pre", asYaml(chosen))),
     h("details", h("summary", "Left at their defaults"), defaults),
   ];

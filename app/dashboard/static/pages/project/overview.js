@@ -1,4 +1,4 @@
-// A project's latest figures, and its curves.
+// A project's latest figures, and a chart of each metric that its steps have.
 
 import { download, projectPath } from "../../api.js";
 import { fill, h, redrawer } from "../../dom.js";
@@ -6,10 +6,13 @@ import * as format from "../../format.js";
 import { card, figures } from "../../parts/blocks.js";
 import { button } from "../../parts/buttons.js";
 import { chart } from "../../parts/chart.js";
-import { lineOf, logSwitch, metric, metricNames } from "../../parts/metrics.js";
+import { leadingScore, lineOf, logSwitch, metric, metricNames } from "../../parts/metrics.js";
+import { heldOutLoss, throughput } from "../../parts/outcome.js";
 import { empty, waiting } from "../../parts/states.js";
 
-const ALWAYS = ["learning_rate", "tokens_per_second", "memory_bytes"];
+const MACHINERY = ["learning_rate", "tokens_per_second", "memory_bytes"];
+// Any other metric says what has been learnt, and is drawn straight after the loss.
+const FOLDED = /^(grad_norm|skipped|perplexity|loss\/)|\/(router|next_token)$/;
 const BEFORE_STEPS = {
   created: ["Not started yet", "Press Start, and its curves will be drawn here as it trains."],
   queued: ["Waiting for a worker", "It starts by itself, and its curves will be drawn here."],
@@ -21,54 +24,64 @@ const BEFORE_STEPS = {
 };
 
 export function overview(run) {
-  const [element, latest, before] = [h(".stack"), h(".card"), h(".card")];
-  const charts = h(
-    ".stack",
-    latest,
-    lossCard(run),
-    h(
-      ".small-charts",
-      ALWAYS.map((name) => smallCard(run, name)),
-    ),
-    others(run),
-  );
+  const [element, latest, before] = [h(".stack"), h(".card.latest"), h(".card")];
+  const charts = h(".stack", latest, lossCard(run), smallCharts(run));
   const drawLatest = redrawer(latest, figures);
-  const drawBefore = redrawer(before, (loaded, status) => {
-    const words = BEFORE_STEPS[status] ?? ["It took no steps", "The Log tab says what happened."];
-    return loaded ? empty("curve", ...words) : waiting("Loading the curves.");
-  });
-  run.watch(["project", "curves", "files"], () => {
-    const shown = run.series?.epoch ? charts : before;
+  const drawBefore = redrawer(before, (loaded, words) =>
+    loaded ? empty("curve", ...words) : waiting("Loading the curves."),
+  );
+  run.watch(["project", "curves", "log", "files"], () => {
+    const shown = run.series?.loss ? charts : before;
     if (element.firstChild !== shown) fill(element, shown);
-    drawBefore(Boolean(run.series), run.project.status);
+    drawBefore(Boolean(run.series), whyNoSteps(run));
     drawLatest(latestFigures(run));
   });
   return element;
 }
 
+function whyNoSteps({ project: { status }, log }) {
+  if (status in BEFORE_STEPS) return BEFORE_STEPS[status];
+  if (log.text) return ["It took no steps", "The Log tab says what happened."];
+  return status === "cancelled"
+    ? ["Cancelled before it started", "Press Start again to put it back in the queue."]
+    : ["It took no steps", "It ended before a worker had begun to train it."];
+}
+
 function latestFigures({ project, series, documents: { report, plan }, ofPictures }) {
   const from = (value) => value != null && `from ${format.loss(value)}`;
-  const measured = series?.eval_loss?.steps.at(-1);
-  const when = measured ? `at step ${format.count(measured)}` : "before training";
-  const memory = report?.peak_memory_bytes ?? project.memory_bytes;
+  const [heldOut, measured] = [heldOutLoss(project, series), series?.eval_loss?.steps.at(-1)];
+  const when =
+    heldOut == null
+      ? project.eval_loss != null && `${format.loss(project.eval_loss)} before training`
+      : measured && `at step ${format.count(measured)}`;
+  const score = leadingScore(series ?? {}, report);
   return [
     ["Training loss", format.loss(project.current_loss), from(series?.loss?.values[0])],
-    [
-      "Held-out loss",
-      format.loss(project.eval_loss),
-      from(report?.eval_loss_before) || (project.eval_loss == null ? "not measured" : when),
-    ],
+    ["Held-out loss", format.loss(heldOut), from(report?.eval_loss_before) || when || "not measured"],
+    ...(score ? [[score.label, score.shown(score.value), score.detail]] : []),
     [
       "Throughput",
-      format.count(report?.tokens_per_second ?? project.tokens_per_second),
+      format.count(throughput(project, report)),
       `${ofPictures ? "latent " : ""}tokens a second`,
     ],
     [
       report ? "Peak memory" : "Memory",
-      format.bytes(memory),
+      format.bytes(report?.peak_memory_bytes ?? project.memory_bytes),
       plan && `of ${format.bytes(plan.memory_budget_bytes)}`,
     ],
   ];
+}
+
+/** A metric on the training data and on the held-out data, where the base model's is at step 0. */
+function bothLines({ series, documents: { report } }, name) {
+  const [training, heldOut] = [
+    lineOf(name, series ?? {}, "Training", 0),
+    lineOf(`eval_${name}`, series ?? {}, "Held-out", 1),
+  ];
+  const before = report?.held_out_before?.[name];
+  if (heldOut.steps && before != null)
+    Object.assign(heldOut, { steps: [0, ...heldOut.steps], values: [before, ...heldOut.values] });
+  return [training, heldOut];
 }
 
 function lossCard(run) {
@@ -76,11 +89,7 @@ function lossCard(run) {
   const [logBox, isLog] = logSwitch(redraw);
 
   function redraw() {
-    const [series, before] = [run.series ?? {}, run.documents.report?.eval_loss_before];
-    const heldOut = lineOf("eval_loss", series, "Held-out", 1);
-    if (heldOut.steps && before != null)
-      Object.assign(heldOut, { steps: [0, ...heldOut.steps], values: [before, ...heldOut.values] });
-    draw({ ...metric("loss"), lines: [lineOf("loss", series, "Training", 0), heldOut], log: isLog() });
+    draw({ ...metric("loss"), lines: bothLines(run, "loss"), log: isLog() });
   }
 
   run.watch(["curves", "files"], redraw);
@@ -92,23 +101,42 @@ function lossCard(run) {
   return card("Loss", [logBox, csv], picture);
 }
 
-function smallCard(run, name) {
-  const about = metric(name);
-  const [picture, draw] = chart(about.label);
-  run.watch(["curves", "files"], () => {
+/** An element, and the function that draws it again. */
+function smallCard(run, name, title) {
+  const [picture, draw] = chart(title);
+  function redraw() {
     const limit = name === "memory_bytes" ? run.documents.plan?.memory_budget_bytes : undefined;
-    draw({ ...about, lines: [lineOf(name, run.series ?? {}, limit ? "In use" : about.label, 0)], limit });
-  });
-  return card(about.label, null, picture);
+    const lines = MACHINERY.includes(name)
+      ? [lineOf(name, run.series, limit ? "In use" : title, 0)]
+      : bothLines(run, name);
+    draw({ ...metric(name), lines, limit });
+  }
+  return [card(title, null, picture), redraw];
 }
 
-function others(run) {
-  const [grid, drawn] = [h(".small-charts"), new Set(["loss", "eval_loss", ...ALWAYS])];
-  run.watch(["curves"], () => {
-    for (const name of metricNames(run.series ?? {}).filter((name) => !drawn.has(name))) {
-      drawn.add(name);
-      grid.append(smallCard(run, name));
+function smallCharts(run) {
+  const [learnt, machinery, folded] = [h(".small-charts.learnt"), h(".small-charts"), h(".small-charts")];
+  const more = h("details", h("summary", "More metrics"), folded);
+  const gridOf = (name) => (MACHINERY.includes(name) ? machinery : FOLDED.test(name) ? folded : learnt);
+  let [drawn, redraws] = [null, []];
+  run.watch(["curves", "files"], () => {
+    const found = metricNames(run.series ?? {});
+    if (drawn !== (drawn = JSON.stringify(found))) {
+      for (const grid of [learnt, machinery, folded]) fill(grid);
+      const names = new Set(found.map((name) => name.replace(/^eval_/, "")));
+      names.delete("loss");
+      redraws = [...names].map((name) => {
+        const [element, redraw] = smallCard(
+          run,
+          name,
+          metric(found.includes(name) ? name : `eval_${name}`).label,
+        );
+        gridOf(name).append(element);
+        return redraw;
+      });
+      more.hidden = !folded.firstChild;
     }
+    for (const redraw of redraws) redraw();
   });
-  return h("details", h("summary", "More metrics"), grid);
+  return [learnt, machinery, more];
 }

@@ -1,63 +1,111 @@
-// The base beside the result: measures, sample answers and sample pictures.
+// The base beside the result: measures, the mistakes behind them, sample answers and sample pictures.
 
-import { h, redrawer } from "../../dom.js";
+import { fill, h, redrawer } from "../../dom.js";
 import * as format from "../../format.js";
 import { card, table } from "../../parts/blocks.js";
 import { link } from "../../parts/buttons.js";
+import { isShare, measureName, metric } from "../../parts/metrics.js";
 import { empty, notice, waiting } from "../../parts/states.js";
+import { answer } from "./answers.js";
+import { classCards } from "./classes.js";
+import { evaluateCard } from "./evaluate.js";
+import { labelled } from "./job_form.js";
 import { pictures } from "./pictures.js";
+import { wrongRows } from "./wrong_rows.js";
 
 export function results(run) {
-  const element = h(".stack");
-  const draw = redrawer(element, (loaded, report, later, drawn) => {
-    if (!report) {
-      const text = "Measures and sample answers, before and after, appear when training has completed.";
-      return !drawn && h(".card", loaded ? empty("check", "No results yet", text) : waiting("Loading."));
-    }
-    const answers = report.kind !== "images" && samples(run, report.samples);
-    return [measures(report, later), answers, report.notes.map((note) => notice("info", note))];
+  const [first, details, evaluating, last] = [h(".slot"), h(".slot"), h(".slot"), h(".slot")];
+  const drawFirst = redrawer(first, (loaded, report, evaluations, drawn) => {
+    if (report) return measures(report, evaluations);
+    const text = "Measures and sample answers, before and after, appear when training has completed.";
+    return !drawn && h(".card", loaded ? empty("check", "No results yet", text) : waiting("Loading."));
   });
+  const drawDetails = redrawer(details, (found) => found.length > 0 && detailsOf(run, found));
+  const drawEvaluating = redrawer(evaluating, (possible) => possible && evaluateCard(run));
+  const drawLast = redrawer(
+    last,
+    (report) =>
+      report && [
+        report.kind !== "images" && report.writes_text !== false && samples(run, report.samples ?? []),
+        report.notes.map((note) => notice("info", note)),
+      ],
+  );
   run.watch(["files"], () => {
-    const later = run.jobs.flatMap((job) => job.result?.evaluations ?? []);
-    draw(Boolean(run.files), run.documents.report, later, Boolean(run.documents.pictures));
+    const { report, pictures: drawn } = run.documents;
+    const evaluations = evaluationsOf(run);
+    drawFirst(Boolean(run.files), report, evaluations, Boolean(drawn));
+    // An evaluation with several measures has one file of rows.
+    const withRows = Map.groupBy(
+      evaluations.filter(({ path }) => run.has(path)),
+      ({ path }) => path,
+    );
+    drawDetails([...withRows.values()].map(([each]) => each));
+    drawEvaluating(Boolean(run.description));
+    drawLast(report);
   });
-  return h(".stack", pictures(run), element);
+  return h(".stack", pictures(run), first, details, evaluating, last);
 }
 
-function score({ value, low, high } = {}) {
-  const interval =
-    low != null && high != null && h("p.muted.unbroken", `${format.number(low)} to ${format.number(high)}`);
-  return [h("b", format.number(value)), interval];
+/** Those of the jobs, the newest first, and then training's. `path` is where its rows are, if it has any. */
+function evaluationsOf({ jobs, documents: { report } }) {
+  const sources = [...jobs, { id: null, result: report }];
+  return sources.flatMap(({ id, created_at: time, result }) =>
+    (result?.evaluations ?? []).map((each) => ({
+      ...each,
+      job: id,
+      title: id ? `${each.name}, ${format.moment(time)}` : each.name,
+      path: `${id ? `${id}/` : ""}evaluations/${each.name}.jsonl`,
+    })),
+  );
+}
+
+function detailsOf(run, evaluations) {
+  const body = h(".stack");
+  const show = (chosen) => fill(body, chosen.classes && classCards(chosen), wrongRows(run, chosen));
+  const choice = h(
+    "select",
+    { onchange: () => show(evaluations[choice.selectedIndex]) },
+    evaluations.map(({ title }) => h("option", title)),
+  );
+  show(evaluations[0]);
+  return [evaluations.length > 1 && h(".which", labelled("Look into", choice)), body];
+}
+
+function score(measure, { value, low, high } = {}) {
+  const { shown } = metric(measure);
+  const interval = low != null && high != null && h("p.muted", `${shown(low)} to ${shown(high)}`);
+  return [h("b", shown(value)), interval];
 }
 
 function change(measure, before, after) {
-  if (!before || after == null || before === after) return format.NONE;
-  const lowerIsBetter = /loss|perplexity|error|mse|mae/.test(measure);
-  const judged = lowerIsBetter || /acc|f1|match/.test(measure);
+  if (before == null || after == null || before === after) return format.NONE;
+  const lowerIsBetter = /loss|perplexity|error|mse|mae/.test(measure.split("/")[0]);
+  const judged = lowerIsBetter || /acc|f1|match|reward|margin|cosine/.test(measure);
   const tone = !judged ? "muted" : after < before === lowerIsBetter ? "better" : "worse";
-  return h(
-    `span.unbroken.${tone}`,
-    `${after < before ? "↓" : "↑"} ${format.percent(Math.abs((after - before) / before))}`,
-  );
+  const gap = Math.abs(after - before);
+  const size = isShare(measure)
+    ? format.percent(gap).replace("%", " points")
+    : before > 0
+      ? format.percent(gap / before)
+      : format.number(gap);
+  return h(`span.${tone}`, `${after < before ? "↓" : "↑"}\u00a0${size}`);
 }
 
 const withInterval = (value, [low, high] = []) => ({ value, low, high });
 
-function measures(report, later) {
+function measures(report, evaluations) {
   const heldOut = Object.entries(report.held_out_after).map(([measure, value]) => ({
-    name: "Held-out data",
+    title: "Held-out data",
     measure,
     base: withInterval(report.held_out_before[measure], report.held_out_intervals_before?.[measure]),
     result: withInterval(value, report.held_out_intervals_after?.[measure]),
   }));
-  const rows = [...heldOut, ...(report.evaluations ?? []), ...later].map(
-    ({ name, measure, examples, base, result }) => [
-      [format.capital(measure), h("p.muted", name, examples && `, ${format.counted(examples, "example")}`)],
-      score(base ?? {}),
-      score(result ?? {}),
-      change(measure, base?.value, result?.value),
-    ],
-  );
+  const rows = [...heldOut, ...evaluations].map(({ title, measure, examples, base, result }) => [
+    [measureName(measure), h("p.muted", title, examples && `, ${format.counted(examples, "example")}`)],
+    score(measure, base ?? {}),
+    score(measure, result ?? {}),
+    change(measure, base?.value, result?.value),
+  ]);
   const none = h("p.muted", "Nothing was held out or evaluated, so there is nothing to measure it by.");
   return card(
     "Evaluations",
@@ -66,13 +114,7 @@ function measures(report, later) {
   );
 }
 
-// A thinking model's reasoning, which is folded away until it is asked for.
-export const reasoning = (text) => h("details.reasoning", h("summary.muted", "Reasoning"), h("p.muted", text));
-
-export const answer = (title, text, tuned, thought) =>
-  h(tuned ? ".answer.tuned" : ".answer", h("h3", title), thought && reasoning(thought), h("p", text));
-
-function samples(run, found = []) {
+function samples(run, found) {
   const pairs = found.map((sample) =>
     h(
       ".exchange",

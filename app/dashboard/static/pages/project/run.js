@@ -2,13 +2,15 @@
 
 import { api, artifactPath, projectPath } from "../../api.js";
 import { every, follow } from "../../live.js";
-import { ENDED } from "../../parts/status.js";
+import { ENDED, isUnderWay } from "../../parts/status.js";
 
 const DOCUMENTS = {
   report: "report.json",
   plan: "plan.json",
   data: "data_report.json",
   pictures: "samples/index.json",
+  adapter: "adapter/loraworks.json",
+  model: "model/loraworks.json",
 };
 const MOST_POINTS = 2000;
 const MOST_LOG = 500_000;
@@ -21,8 +23,9 @@ export class Run {
   attempts = [];
   documents = {};
   #watchers = { project: [], curves: [], log: [], files: [] };
-  #sizes = {};
-  #following;
+  #versions = {};
+  #following = null; // what stops the stream, while one is open
+  #streamed = {}; // its latest progress, which may be ahead of any answer
   #stale = true;
   #refreshed = Promise.resolve();
 
@@ -30,12 +33,11 @@ export class Run {
     Object.assign(this, { project, id: project.id, signal, onLink });
     this.#follow();
     this.refresh();
-    const underWay = () =>
-      [this.project, ...this.jobs].some(({ status }) => ["queued", "running"].includes(status));
+    // An ended project is asked for too. It may be edited, started again or deleted, or its key revoked.
     every(
       3,
       signal,
-      async () => (underWay() || this.#stale) && this.refresh(),
+      () => this.refresh(),
       () => {},
     );
   }
@@ -51,31 +53,36 @@ export class Run {
   }
 
   async act(action) {
-    const ended = ENDED.includes(this.project.status);
-    const project = await api(projectPath(this.id, action), { method: "POST" });
-    if (!ended) return; // the stream is open, and may be ahead of this answer
-    this.#progress(project);
-    this.#follow();
+    await api(projectPath(this.id, action), { method: "POST" });
+    await this.refresh();
   }
 
-  #follow() {
+  /** Queues a follow-up job. `route` is such as "merges". */
+  async startJob(route, body = {}) {
+    await api(projectPath(this.id, route), { body });
+    await this.refresh();
+  }
+
+  async #follow() {
     this.#following?.abort();
-    this.#following = new AbortController();
+    const mine = (this.#following = new AbortController());
     const handlers = { progress: this.#progress, curves: this.#curves, steps: this.#steps, log: this.#log };
-    const until = AbortSignal.any([this.signal, this.#following.signal]);
-    follow(
+    await follow(
       projectPath(this.id, "events"),
-      until,
+      AbortSignal.any([this.signal, mine.signal]),
       (name, data) => handlers[name]?.call(this, data),
       this.onLink,
     );
+    if (this.#following === mine) [this.#following, this.#streamed] = [null, {}];
   }
 
   #progress(progress) {
     const moved = ["status", "attempt"].some((name) => progress[name] !== this.project[name]);
-    Object.assign(this.project, progress);
+    Object.assign(this.project, (this.#streamed = progress));
     this.#changed("project");
-    if (moved) this.refresh();
+    if (!moved) return;
+    this.#stale = true;
+    this.refresh();
   }
 
   #curves({ series }) {
@@ -97,7 +104,8 @@ export class Run {
       }
     }
     this.#changed("curves");
-    if (this.series.epoch.steps.length > MOST_POINTS) this.#follow(); // a new stream starts with them thinned
+    // A new stream starts with them thinned.
+    if (Object.values(this.series).some(({ steps }) => steps.length > MOST_POINTS)) this.#follow();
   }
 
   #log({ offset, continues, text }) {
@@ -112,33 +120,70 @@ export class Run {
     return (this.#refreshed = this.#refreshed.then(() => this.#fetch().catch(fail)));
   }
 
+  #get(path) {
+    return api(path, { signal: this.signal });
+  }
+
+  async #list(name) {
+    return (await this.#get(projectPath(this.id, name))).data;
+  }
+
   async #fetch() {
-    this.#stale = true;
-    const get = (path) => api(path, { signal: this.signal });
-    const lists = ["artifacts", "jobs", "attempts"].map(
-      async (name) => (await get(projectPath(this.id, name))).data,
-    );
-    const [{ started_at, completed_at }, files, jobs, attempts] = await Promise.all([
-      get(projectPath(this.id)),
-      ...lists,
-    ]);
-    const fetched = Object.entries(DOCUMENTS).map(async ([name, path]) => {
-      const file = files.find((each) => each.path === path);
-      // A new attempt writes these again. Until it has, the last attempt's are shown.
-      if (file && file.size_bytes !== this.#sizes[name])
-        this.documents[name] = await get(artifactPath(this.id, path));
-      this.#sizes[name] = file?.size_bytes;
-    });
-    await Promise.all(fetched);
-    Object.assign(this.project, { started_at, completed_at });
-    Object.assign(this, { files, jobs, attempts });
-    this.#stale = false;
+    const [project, jobs] = await Promise.all([this.#get(projectPath(this.id)), this.#list("jobs")]);
+    const [before, statuses] = [this.project, (list) => String(list.map((each) => each.id + each.status))];
+    const hasRunAgain =
+      !ENDED.includes(project.status) ||
+      (before.completed_at && before.completed_at !== project.completed_at);
+    this.#stale ||=
+      [project, ...jobs].some(isUnderWay) ||
+      statuses([project, ...jobs]) !== statuses([before, ...this.jobs]) ||
+      project.output_path !== before.output_path;
+    this.project = { ...project, ...this.#streamed };
+    if (before.output_path && !project.output_path) this.#startOver();
+    if (hasRunAgain && !this.#following) this.#follow();
+    this.#changed("project");
+    if (this.#stale) {
+      await this.#fetchFiles();
+      this.jobs = jobs; // after the files, so that a job that has completed has its own
+      this.#changed("files");
+    }
     this.onLink(null);
-    this.#changed("files");
+  }
+
+  /** An edited project has been started from step 0, and nothing of its last run applies. */
+  #startOver() {
+    [this.documents, this.#versions] = [{}, {}];
+    this.#log({ offset: 0, text: "" });
+    this.#follow();
+  }
+
+  async #fetchFiles() {
+    this.#stale = false;
+    try {
+      const [files, attempts] = await Promise.all([this.#list("artifacts"), this.#list("attempts")]);
+      const fetched = Object.entries(DOCUMENTS).map(async ([name, path]) => {
+        const file = files.find((each) => each.path === path);
+        const version = file && `${this.project.output_path} ${file.size_bytes}`;
+        // A new attempt writes these again. Until it has, the last attempt's are shown.
+        if (file && version !== this.#versions[name])
+          this.documents[name] = await this.#get(artifactPath(this.id, path));
+        this.#versions[name] = version;
+      });
+      await Promise.all(fetched);
+      Object.assign(this, { files, attempts });
+    } catch (error) {
+      this.#stale = true;
+      throw error;
+    }
   }
 
   has(path) {
     return Boolean(this.files?.some((file) => file.path === path || file.path.startsWith(`${path}/`)));
+  }
+
+  /** The loraworks.json of a completed language model: its heads, its tools and how it reads its inputs. */
+  get description() {
+    return this.documents.adapter ?? this.documents.model;
   }
 
   get ofPictures() {

@@ -3,14 +3,15 @@
 import { fill, h, redrawer } from "../../dom.js";
 import * as format from "../../format.js";
 import { meter } from "../../parts/blocks.js";
-import { link } from "../../parts/buttons.js";
-import { failure, notice, skeleton } from "../../parts/states.js";
-import { outlook, statusBadge, stepsDone } from "../../parts/status.js";
+import { asItRan } from "../../parts/outcome.js";
+import { failure, skeleton } from "../../parts/states.js";
+import { outlook, statusBadge, stepsDone, stoppedEarly } from "../../parts/status.js";
 import { tabs } from "../../parts/tabs.js";
 import { actions } from "./actions.js";
+import { alerts } from "./alerts.js";
 import { overview } from "./overview.js";
 
-const TABS = ["overview", "results", "chat", "data", "log", "details", "files"];
+const TABS = ["overview", "results", "chat", "predict", "data", "log", "details", "files", "jobs"];
 
 export function view(run, tab, trouble) {
   const panels = TABS.map((name) => [name, [format.capital(name), () => panel(name, run)]]);
@@ -31,8 +32,14 @@ function panel(name, run) {
 }
 
 function top(run) {
-  const [status, progress] = [h("span", { role: "status" }), h(".gauge")];
+  const [title, status, about] = [h("h1"), h("span", { role: "status" }), h("p.muted.about")];
+  const progress = h(".gauge");
+  const drawTitle = redrawer(title, (name) => name);
   const drawStatus = redrawer(status, (status, phase) => statusBadge({ status, phase }));
+  const drawAbout = redrawer(about, (model, created, owner) => [
+    h("span", format.modelName(model)),
+    h("span.unbroken", format.moment(created), owner && ` · by ${owner}`),
+  ]);
   const drawProgress = redrawer(progress, (share, status, ...words) => [
     meter(share, "Progress", status),
     h(
@@ -42,40 +49,21 @@ function top(run) {
   ]);
   run.watch(["project", "files"], () => {
     const { project } = run;
-    const epoch = project.current_epoch ? ` · epoch ${project.current_epoch}` : "";
+    drawTitle(format.projectName(project));
     drawStatus(project.status, project.phase);
-    drawProgress(project.progress, project.status, stepsDone(project) + epoch, outlook(project));
+    drawAbout(asItRan(project).base_model, project.created_at, project.owner_name);
+    drawProgress(project.progress, project.status, place(run), outlook(project));
   });
-  const about = h(
-    "p.muted.about",
-    h("span", format.modelName(run.project.base_model)),
-    h("span.unbroken", format.moment(run.project.created_at)),
-  );
+  return [h("header.heading", h("div", h(".row", title, status), about), actions(run)), progress];
+}
+
+function place({ project, documents: { report } }) {
+  const kept = report?.exported_step;
   return [
-    h(
-      "header.heading",
-      h("div", h(".row", h("h1", format.projectName(run.project)), status), about),
-      actions(run),
-    ),
-    progress,
-  ];
-}
-
-function alerts(run) {
-  const element = h(".slot");
-  const draw = redrawer(element, (error, note, verdicts) => [
-    error && notice("bad", error, link("Change its settings", `#/projects/${run.id}/edit`, { small: true })),
-    note && notice("warn", note),
-    verdicts.map(verdict),
-  ]);
-  run.watch(["project", "files"], () =>
-    draw(run.project.error_message, run.project.queue_note, run.documents.report?.verdicts ?? []),
-  );
-  return element;
-}
-
-function verdict({ code, message, settings }) {
-  const changes = Object.entries(settings).map(([name, value]) => `\`${name}: ${JSON.stringify(value)}\``);
-  const tone = ["too_few_held_out", "stopped_early"].includes(code) ? "info" : "warn";
-  return notice(tone, changes.length ? `${message} Settings to try: ${changes.join(", ")}.` : message);
+    stepsDone(project) + (stoppedEarly(project) ? ", as the held-out loss no longer improved" : ""),
+    project.current_epoch && `epoch ${project.current_epoch}`,
+    (kept < project.current_step || (kept && stoppedEarly(project))) && `step ${format.count(kept)} was kept`,
+  ]
+    .filter(Boolean)
+    .join(" · ");
 }

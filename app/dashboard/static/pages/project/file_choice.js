@@ -1,0 +1,68 @@
+// Choosing a file for a trained model to read, and its columns if they are not those of the training data.
+
+import { fill, h, redrawer } from "../../dom.js";
+import { columnTitle, previewTable } from "../../parts/preview.js";
+import { notice, waiting } from "../../parts/states.js";
+import { uploadEditor } from "../../spec/editors/upload.js";
+import { Resources } from "../../spec/resources.js";
+import { labelled } from "./job_form.js";
+
+/** The parts of `columns` that a model's input has, each with its title. */
+export function inputParts({ chat, heads, inputs }) {
+  if (chat && heads.some(({ settings }) => ["last", "mean"].includes(settings.pooling)))
+    return { prompt: "Prompt", completion: "Answer" }; // a head judges the answer too
+  if (chat) return { prompt: "Prompt" };
+  return inputs?.shapes.includes("sentence_pair")
+    ? { text: "First text", text_pair: "Second text" }
+    : { text: "Text" };
+}
+
+/** An element, and a function that gives the upload's `id` and `filename`, and any chosen `columns`. */
+export function fileChoice(run, parts) {
+  const [upload, details] = [h("div", waiting("Loading.")), h(".slot")];
+  let [resources, editor, id, columns] = [null, null, undefined, {}];
+
+  function columnField([part, title], offered) {
+    const list = h(
+      "select",
+      { onchange: () => (columns[part] = offered[list.selectedIndex - 1]?.name) },
+      h("option", "As in the training data"),
+      offered.map(({ name }) => h("option", columnTitle(name))),
+    );
+    return labelled(`${title} column`, list);
+  }
+
+  const drawDetails = redrawer(details, (_, preview) => {
+    const fields = preview && Object.entries(parts).map((part) => columnField(part, preview.columns));
+    return preview && [previewTable(preview), h(".job-fields", fields)];
+  });
+
+  function draw() {
+    editor.show(id);
+    drawDetails(id, id && resources.preview({ id }).found);
+  }
+
+  function choose(chosen) {
+    [id, columns] = [chosen, {}];
+    draw();
+  }
+
+  Resources.load(run.signal).then(
+    (loaded) => {
+      resources = Object.assign(loaded, { onChange: draw });
+      editor = uploadEditor(null, choose, resources);
+      fill(upload, editor.element);
+      draw();
+    },
+    (error) => fill(upload, notice("bad", error.message)),
+  );
+
+  function chosen() {
+    if (resources?.sending) throw new Error("Wait until the file has been uploaded.");
+    if (!id) throw new Error("Choose a file first.");
+    const named = Object.entries(columns).filter(([, name]) => name !== undefined);
+    const filename = resources.uploaded(id).found?.filename;
+    return { id, filename, columns: named.length ? Object.fromEntries(named) : undefined };
+  }
+  return [h(".stack", upload, details), chosen];
+}
