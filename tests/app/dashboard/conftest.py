@@ -1,4 +1,5 @@
 import pytest
+from playwright.sync_api import expect
 
 from tests.support.browser import chromium
 from tests.support.runs import Run, line
@@ -9,6 +10,7 @@ from tests.support.store import Store
 
 @pytest.fixture(scope="module")
 def browser():
+    expect.set_options(timeout=30_000)  # as for any action; 5 seconds is too little on a busy machine
     with chromium() as browser:
         yield browser
 
@@ -17,7 +19,8 @@ def browser():
 def page(browser, service):
     """The test fails on any message in the console but for `page.refusals`, and on any request elsewhere."""
     faults = []
-    with browser.new_context(base_url=service.url) as context:
+    # Without a GPU, drawing a spinner takes much of a core.
+    with browser.new_context(base_url=service.url, reduced_motion="reduce") as context:
         page = context.new_page()
         page.refusals = []
         page.on(

@@ -31,10 +31,7 @@ def service(tmp_path_factory):
 def page(page):
     """A data report imports torch, so none is answered here. test_journey.py has real ones."""
     page.route("**/data-reports", lambda route: None)
-    page.set_default_timeout(30_000)
-    expect.set_options(timeout=30_000)
-    yield page
-    expect.set_options(timeout=5000)
+    return page
 
 
 def upload(service, name, content):
@@ -65,6 +62,10 @@ def saved(page, service):
     page.get_by_role("button", name="Save for later").click()
     expect(page.locator(".heading .badge")).to_have_text("Not started")
     return service.http.get(page.url.partition("#")[2]).json()
+
+
+def part_of(project, names):
+    return {name: project[name] for name in names}
 
 
 def set_in(group):
@@ -131,7 +132,7 @@ def test_columns_are_chosen_by_name_or_by_position_and_stay_text(page, service, 
 
     page.get_by_label("Prompt", exact=True).select_option("Type a name, a path or a template")
     page.keyboard.press("Control+a")
-    page.keyboard.type("2022\t")
+    page.keyboard.type("2022")
     assert written(page)["columns"]["prompt"] == "2022"
 
     page.get_by_label("The first row is data").check()
@@ -197,25 +198,24 @@ def test_what_is_typed_is_read_as_it_was_meant(page, service, settings):
     find(page, "new_tokens").locator("textarea").press("Control+End")
     page.keyboard.type("\n[SEP]")
     find(page, "rank_pattern").get_by_role("button", name="Add").click()
-    page.keyboard.type("layers.0.*\t2")
+    page.keyboard.type("layers.0.*")
+    page.get_by_role("textbox", name="rank_pattern 1", exact=True).fill("2")
     find(page, "betas").get_by_label("betas 2").fill("0.95")
     find(page, "report_to").get_by_label("tensorboard").check()
     (stopping := find(page, "early_stopping")).locator("summary").click()
     stopping.get_by_label("Turn it on").check()
-    assert (
-        saved(page, service).items()
-        >= {
-            "base_model": settings["base_model"],
-            "sample_prompts": [prompts[0], "Another line"],
-            "target_modules": ["q_proj", "v_proj"],
-            "modules_to_save": ["norm"],
-            "new_tokens": ["\n\n", "[SEP]"],
-            "rank_pattern": {"layers.0.*": 2},
-            "betas": [0.9, 0.95],
-            "report_to": ["tensorboard"],
-            "early_stopping": {"patience": 3, "min_delta": 0},
-        }.items()
-    )
+    wanted = {
+        "base_model": settings["base_model"],
+        "sample_prompts": [prompts[0], "Another line"],
+        "target_modules": ["q_proj", "v_proj"],
+        "modules_to_save": ["norm"],
+        "new_tokens": ["\n\n", "[SEP]"],
+        "rank_pattern": {"layers.0.*": 2},
+        "betas": [0.9, 0.95],
+        "report_to": ["tensorboard"],
+        "early_stopping": {"patience": 3, "min_delta": 0},
+    }
+    assert part_of(saved(page, service), wanted) == wanted
 
 
 def test_a_setting_that_the_dashboard_has_never_seen_gets_controls(page, service):
@@ -308,7 +308,7 @@ def test_a_link_opens_a_clone_with_changes_and_epochs_replace_its_steps(page, se
     page.keyboard.press("Enter")
     expect(steps).to_have_value("")
     wanted = {"learning_rate": 0.001, "rank": 16, "num_epochs": 2, "max_steps": None, "batch_size": 8}
-    assert saved(page, service).items() >= wanted.items()
+    assert part_of(saved(page, service), wanted) == wanted
 
 
 def test_back_and_old_links_do_not_reopen_edit_on_a_completed_project(page, service, settings):
@@ -335,7 +335,7 @@ def test_a_completed_project_and_an_earlier_upload_are_chosen_without_their_ids(
         "dataset_id": earlier,
         "name": "later",
     }
-    assert saved(page, service).items() >= wanted.items()
+    assert part_of(saved(page, service), wanted) == wanted
 
 
 def test_a_clone_whose_upload_is_gone_asks_for_another(page, service, llama):
