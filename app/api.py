@@ -44,6 +44,7 @@ def create_app(store: Store) -> FastAPI:
         title="loraworks",
         version=version("loraworks"),
         description=_DESCRIPTION,
+        docs_url=None,  # FastAPI's own page loads from a CDN, so `add_dashboard` serves another
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )

@@ -1,4 +1,4 @@
-"""Serving the dashboard's files. They hold no data, so they need no key."""
+"""Serving the files of the dashboard and of the API reference. They hold no data, so they need no key."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from starlette.types import Scope
 
 STATIC = "/static/"
 
-_POLICY = (
+_OWN_FILES_ONLY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
@@ -17,12 +17,11 @@ _POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    # With no policy allowed, the browser refuses every way of turning a string into markup.
-    "require-trusted-types-for 'script'",
-    "trusted-types 'none'",
 )
+# With no policy allowed, the browser refuses every way of turning a string into markup.
+_NO_MARKUP = ("require-trusted-types-for 'script'", "trusted-types 'none'")
 _HEADERS = {
-    "Content-Security-Policy": "; ".join(_POLICY),
+    "Content-Security-Policy": "; ".join(_OWN_FILES_ONLY + _NO_MARKUP),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",  # so that an upgrade never mixes old modules with new
@@ -37,10 +36,18 @@ class _Files(StaticFiles):
 
 
 def add_dashboard(app: FastAPI) -> None:
+    """Serve the dashboard at `/`, and Swagger UI at `/docs`."""
     files = _Files(directory=Path(__file__).with_name("static"))
 
-    async def page(request: Request) -> Response:
+    async def dashboard(request: Request) -> Response:
         return await files.get_response("index.html", request.scope)
 
-    app.add_route("/", page, include_in_schema=False)
+    async def reference(request: Request) -> Response:
+        response = await files.get_response("reference/index.html", request.scope)
+        response.headers["Content-Security-Policy"] = "; ".join(_OWN_FILES_ONLY)  # it renders Markdown
+        return response
+
+    app.add_route("/", dashboard, include_in_schema=False)
+    app.add_route("/docs", reference, include_in_schema=False)
+    app.mount(f"{STATIC}swagger-ui", _Files(packages=[("fastapi_swagger", "resources")]))
     app.mount(STATIC.rstrip("/"), files)

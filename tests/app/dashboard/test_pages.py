@@ -266,3 +266,16 @@ def test_a_sweeps_page_names_its_best_trial_and_cancels_the_others(page, service
     page.get_by_role("button", name="Cancel").click()
     page.get_by_role("button", name="Cancel the sweep").click()
     expect(trials).to_contain_text("Cancelled")
+
+
+def test_swagger_ui_calls_a_route_with_a_key_and_asks_no_other_host(page, service):
+    page.goto("/docs")
+    expect(page.locator(".version-stamp")).to_have_text("OAS 3.1", timeout=PATIENCE)
+    page.locator("button.authorize").click()
+    page.locator(".modal-ux").get_by_role("textbox").fill(service.key)
+    page.keyboard.press("Enter")
+    page.locator(".modal-ux .btn-done").click()
+    route = page.locator("#operations-keys-list_keys")
+    for control in (".opblock-summary-method", ".try-out__btn", ".execute"):
+        route.locator(control).click()
+    expect(route.locator(".live-responses-table")).to_contain_text('"name": "operator"')
