@@ -51,6 +51,7 @@ def run_evaluation(
     if vocabulary.architecture == "encoder" and not spec.heads:  # training inferred its head from the data
         heads, columns = [head.settings for head in description.heads], description.inputs.columns
         spec = spec.model_copy(update={"heads": heads, "columns": spec.columns or columns})
+    spec.check_head_settings()
     comparison = Comparison(
         spec, vocabulary, description.outputs, description.chat, uploads, description.tool_context
     )

@@ -35,10 +35,13 @@ from loraworks.spec import Spec
 
 def _check(request: DataCheckRequest) -> CheckResult:
     """Only the job can tell an encoder, so data that suits the head that one would get passes too."""
+    if not may_be_encoder(request.spec.base_model):
+        request.spec.check_head_settings()
     try:
         return _check_as(request.spec, request)
     except DataError:
         if inferred := _as_for_an_encoder(request):
+            inferred.check_head_settings()
             with suppress(DataError):
                 return _check_as(inferred, request)
         raise

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, field_validator, model_validator
 
+from loraworks.errors import SpecError
 from loraworks.spec.all_errors import validate_with_all_errors
 from loraworks.spec.data import Dataset, Head
 from loraworks.spec.evaluation import EarlyStopping, Evaluation
@@ -179,7 +180,8 @@ class Spec(ImageSpec):
     modules_learning_rate: Annotated[Positive | None, Tag.TEXT | Tag.LORA_ONLY] = None
     """The peak learning rate for `modules_to_save` and `new_tokens`. It defaults to `learning_rate`."""
     heads_learning_rate: Annotated[Positive | None, Tag.TEXT] = None
-    """The peak learning rate for `heads`. It defaults to `learning_rate`."""
+    """The peak learning rate for `heads`. It defaults to `learning_rate`, or to [a share of
+    it](good-results.md#a-classifiers-defaults) if that is `auto` and only heads are trained."""
     lr_scheduler: Annotated[Literal["cosine", "linear", "constant"], Tag.ANY_MODEL] = "cosine"
     """How the learning rate changes after the warm-up. `cosine` and `linear` decay it to 0."""
     warmup_steps: Annotated[Whole, Tag.ANY_MODEL] = 0
@@ -192,7 +194,8 @@ class Spec(ImageSpec):
         int, Field(ge=1, le=2), BeforeValidator(not_bool), Tag.ANY_MODEL | Tag.FREE_ON_RESUME
     ] = 2
     """The version of the rules for `auto`. With 1, which the first release's projects have, a text job has a
-    learning rate of 2e-4, 3 epochs and no warm-up. A run that has begun keeps its values in any case."""
+    learning rate of 2e-4, 3 epochs and no warm-up, its heads start at random, and its held-out split ignores
+    their labels. A run that has begun keeps its values in any case."""
     weight_decay: Annotated[NonNegative, Tag.ANY_MODEL] = 0
     """AdamW's weight decay. It is not applied to normalisation weights or biases."""
     betas: Annotated[tuple[Fraction, Fraction], Tag.ANY_MODEL] = (0.9, 0.999)
@@ -314,8 +317,6 @@ class Spec(ImageSpec):
         inherits = self.initial_adapter or self.initial_project
         if self.modules_learning_rate and not (self.modules_to_save or self.new_tokens or inherits):
             raise FieldError("modules_learning_rate", "has no effect without modules_to_save or new_tokens.")
-        if self.heads_learning_rate and not self.heads:
-            raise FieldError("heads_learning_rate", "has no effect without heads. Leave it out.")
         return self
 
     def unshardable(self) -> str | None:
@@ -342,13 +343,33 @@ class Spec(ImageSpec):
     def _check_evaluations(self) -> Self:
         refuse_repeats("evaluations", [evaluation.title for evaluation in self.evaluations])
         for index, evaluation in enumerate(self.evaluations):
-            self.head_of(evaluation, f"evaluations.{index}.head")
             if evaluation.columns and evaluation.columns.label:
                 raise FieldError(
                     f"evaluations.{index}.columns.label",
                     "is only for training with KTO. To evaluate on the good answers, use columns.train_if.",
                 )
+        if self.heads:  # an encoder may yet get one from its data
+            self._check_uses_of_heads()
         return self
+
+    def _check_uses_of_heads(self) -> None:
+        if self.heads_learning_rate and not self.heads:
+            raise FieldError("heads_learning_rate", "has no effect without heads. Leave it out.")
+        for index, evaluation in enumerate(self.evaluations):
+            needs_head = evaluation.kind == "classification" and (self.heads or evaluation.head)
+            if needs_head and not self.head_of(evaluation):
+                names = ", ".join(head.name for head in self.heads if head.has_labels) or "there are none"
+                raise FieldError(
+                    f"evaluations.{index}.head",
+                    f"should name one of the heads that give labels: {names}.",
+                )
+
+    def check_head_settings(self) -> None:
+        """Refuse the settings that need a head which the job lacks. Call it once no head can be inferred."""
+        try:
+            self._check_uses_of_heads()
+        except FieldError as error:
+            raise SpecError(f"{error.field} {error}", error.field) from None
 
     def graded_columns(self) -> list[Variable]:
         return self.grader.columns() if self.grader and self.reads_prompts() else []
@@ -356,15 +377,10 @@ class Spec(ImageSpec):
     def scores_choices(self) -> bool:
         return any(evaluation.kind == "multiple_choice" for evaluation in self.evaluations)
 
-    def head_of(self, evaluation: Evaluation, param: str = "head") -> Head | None:
+    def head_of(self, evaluation: Evaluation) -> Head | None:
         """Return the head whose predictions an evaluation scores, or None if it scores generated text."""
-        if evaluation.kind != "classification" or not (self.heads or evaluation.head):
-            return None
-        classifiers = [head for head in self.heads if head.has_labels]
-        if len(named := [head for head in classifiers if evaluation.head in (None, head.name)]) != 1:
-            names = ", ".join(head.name for head in classifiers) or "there are none"
-            raise FieldError(param, f"should name one of the heads that give labels: {names}.")
-        return named[0]
+        named = [head for head in self.heads if head.has_labels and evaluation.head in (None, head.name)]
+        return named[0] if evaluation.kind == "classification" and len(named) == 1 else None
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:

@@ -61,7 +61,12 @@ class TextTaskBuilder(TaskBuilder):
 
         report = data_report(data)
         self.data_report = report | {"held_out_rows": held_out_rows(data)}
-        self.spec = spec.model_copy(update={name: report[name] for name in ("max_seq_length", "block_size")})
+        # A job that cannot have blocks would refuse a block_size, if its resolved spec were submitted again.
+        has_blocks = data.vocabulary.architecture == "decoder" and not spec.heads
+        block_size = report["block_size"] if has_blocks else "auto"
+        self.spec = spec.model_copy(
+            update={"max_seq_length": report["max_seq_length"], "block_size": block_size}
+        )
         self.notes = [*model_notes, *report["notes"], *self._comparison.notes]
         self.notes += notes_on_labels(spec, data.label_counts)
         self.fingerprint, self.order = data.fingerprint, data.order(spec)
@@ -148,8 +153,8 @@ class TextTaskBuilder(TaskBuilder):
             ]
             load_heads(kept, Path(spec.initial_adapter))
             notes += [
-                f"The initial adapter has no head {head.name} of this kind with these labels, so it starts "
-                "from random weights."
+                f"The initial adapter has no head {head.name} of this kind with these labels, so a new one "
+                "is trained."
                 for head in heads
                 if head not in kept
             ]

@@ -114,6 +114,7 @@ def with_loss_weights(spec: Spec, config: PreTrainedConfig) -> Spec:
 
     Its objective must have been resolved from the data.
     """
+    spec.check_head_settings()
     objective = OBJECTIVES[spec.objective]
     if name := spec.of_another_objective():
         owner = objectives_with(name)[0]

@@ -12,6 +12,7 @@ from loraworks.errors import DataError
 from loraworks.ipc.checks import DataCheckRequest
 from loraworks.ipc.progress import Stopped
 from loraworks.process.checker import _check
+from loraworks.tasks.registry import task_builder
 from tests.support import tiny
 from tests.support.training import train_with
 
@@ -99,24 +100,33 @@ def job(tmp_path_factory):
     return {
         "base_model": tiny.save_model(folder / "bert", "bert"),
         "dataset_path": (path := table(folder, "review=text,mood=label")),
-        "evaluations": [{"kind": "classification", "path": path}],
+        "evaluations": [{"kind": "classification", "path": path, "head": "mood"}],
         "device": "cpu",
         "mixed_precision": "no",
         "max_steps": 4,
         "learning_rate": 0.01,
+        "heads_learning_rate": 0.02,
         "micro_batch_tokens": 256,
     }
 
 
 def test_the_api_accepts_such_data_unless_the_model_is_known_not_to_be_an_encoder(job, llama):
-    def check(base, datasets=True):
-        spec = Spec.parse(job | {"base_model": base})
+    def check(base, datasets=True, **changes):
+        spec = Spec.parse(job | {"base_model": base} | changes)
         options = {"skipped": frozenset(), "evaluations": True, "is_image_job": False}
         return _check(DataCheckRequest(spec=spec, datasets=datasets, **options))
 
+    def refusal(**changes):
+        with pytest.raises(SpecError) as error:
+            check(**changes)
+        return error.value.param
+
+    other_head = [job["evaluations"][0] | {"head": "topic"}]
+    assert refusal(base=job["base_model"], evaluations=other_head) == "evaluations.0.head"
+    assert refusal(base=llama) == "heads_learning_rate"
     assert check(job["base_model"]) == check("some/model") == check(job["base_model"], datasets=False)
     with pytest.raises(DataError, match="not clear what to learn"):
-        check(llama)
+        check(llama, heads_learning_rate=None, evaluations=[])
 
 
 def test_every_stage_treats_it_as_the_job_that_names_the_head(job, command, tmp_path):
@@ -129,6 +139,8 @@ def test_every_stage_treats_it_as_the_job_that_names_the_head(job, command, tmp_
 
     assert tiny.same_tensors(tiny.adapter(run), tiny.adapter(tmp_path / "named"))
     assert (report["spec"], report["evaluations"]) == (expected["spec"], expected["evaluations"])
+    again = task_builder(Spec.parse(report["spec"]), {})  # the resolved spec is a valid job
+    assert again.held_out == task_builder(Spec.parse(job), {}).held_out
     (note,) = set(report["notes"]) - set(expected["notes"])
     assert 'learns the column "mood" from the text in "review"' in note
     texts = CELLS["text"][:5]
