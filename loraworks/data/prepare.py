@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from loraworks.data.records.reader import RecordReader, record_readers
 from loraworks.data.records.record import IGNORED
 from loraworks.data.records.tool_context import ToolContext
 from loraworks.data.rendering.templates import ChatTemplate
-from loraworks.data.sampling.held_out import held_out_mask
+from loraworks.data.sampling.held_out import held_out_mask, stratified_mask
 from loraworks.data.sampling.order import ExampleOrder
 from loraworks.data.tokens.cache import Tokens, cached
 from loraworks.data.tokens.examples import Example
@@ -44,16 +45,20 @@ class PreparedDataset:
 class PreparedData:
     """Sequences are numbered through all the parts, the held-out dataset's last."""
 
-    def __init__(self, spec: DataSpec, vocabulary: Vocabulary, parts: list[PreparedDataset]) -> None:
+    def __init__(
+        self, spec: DataSpec, vocabulary: Vocabulary, parts: list[PreparedDataset], stratified: bool
+    ) -> None:
         self.spec, self.vocabulary, self.parts = spec, vocabulary, parts
-        self.notes: list[str] = []  # on the settings that were inferred from the data
+        self.notes: list[str] = []  # on held-out labels, and on the settings that were inferred from the data
+        self.stratified = stratified and not spec.eval_dataset()
         self.starts = np.cumsum([0, *(len(part.tokens) for part in parts)])
         self.lengths, self.trained = self.column("length"), self.column("trained")
         end = int(self.starts[len(spec.training_datasets())])
         if spec.eval_dataset():
             self.train, self.held_out = np.arange(end), np.arange(end, self.starts[-1])
         else:
-            held = held_out_mask(self.column("key"), spec)
+            keys = self.column("key")
+            held = stratified_mask(keys, spec, self.example) if stratified else held_out_mask(keys, spec)
             self.train, self.held_out = np.flatnonzero(~held), np.flatnonzero(held)
 
         summaries = [part.tokens.summary for part in parts]
@@ -69,6 +74,8 @@ class PreparedData:
         tallies, count = [(part.name, part.tokens.summary) for part in parts], len(spec.training_datasets())
         self.objective = resolve_objective(spec, tallies)
         self.heads = resolve_heads(spec.heads, tallies[:count], tallies[count:])
+        for (name, stats), head in product(tallies[count:], self.heads):
+            self.notes += head.notes_on_unseen_labels(name, stats["labels"].get(head.head.name, {}))
         self.label_counts = label_counts(tallies[:count])  # of KTO's labels
         self.has_labels = OBJECTIVES[self.objective].rows is Rows.LABELLED
         self.has_prompts = OBJECTIVES[self.objective].rows is Rows.PROMPTS
@@ -136,10 +143,12 @@ class PreparedData:
     def fingerprint(self) -> str:
         """A hash of the data, by which a resumed run checks that its data is unchanged.
 
-        It equals the first release's hash, unless alignment has changed a turn or labels are read.
+        It equals the first release's hash, unless alignment has changed a turn, KTO's labels are read or
+        the split is stratified.
         """
         mark = ["realigned"] if any(part.tokens.summary.get("realigned") for part in self.parts) else []
         mark += ["labelled"] if self.has_labels else []
+        mark += ["stratified"] if self.stratified else []
         return _hash([[part.digest for part in self.parts], len(self.train), len(self.held_out), *mark])
 
 
@@ -174,6 +183,9 @@ def prepare(
         if resumed and (earlier := as_it_began()):
             return earlier
         raise
+    if resumed and spec.heads and data.fingerprint != resumed:  # a run keeps the split that it began with
+        other = PreparedData(spec, data.vocabulary, data.parts, stratified=not data.stratified)
+        data = other if other.fingerprint == resumed else data
     if resumed and (data.template or data.has_labels) and data.fingerprint != resumed:
         return as_it_began() or data
     return data
@@ -207,7 +219,7 @@ def _prepare(
         return _prepare(
             spec.model_copy(update={"objective": "sft"}), vocabulary, uploads, cache, as_first_release
         )
-    return PreparedData(spec, vocabulary, parts)
+    return PreparedData(spec, vocabulary, parts, stratified=spec.fits_heads() and not as_first_release)
 
 
 def _tokens(root: Path, key: str, reader: RecordReader, encoder: RecordTokenizer) -> tuple[Tokens, bool]:

@@ -34,6 +34,7 @@ class Head:
         weight = torch.randn(resolved.width, width, generator=generator) * 0.1 / width**0.5
         self.weight = torch.nn.Parameter(weight.to(device))
         self.bias = torch.nn.Parameter(torch.zeros(resolved.width, device=device))
+        self.is_loaded = False  # whether the weights are those of an earlier run
 
     def tensors(self) -> dict[str, torch.nn.Parameter]:
         return {f"{self.name}.weight": self.weight, f"{self.name}.bias": self.bias}
@@ -50,10 +51,25 @@ class Head:
         at = {index: [position for position, _ in pairs] for index, pairs in found.items()}
         return at, [label for pairs in found.values() for _, label in pairs]
 
+    def targets(self, labels: Sequence[Any]) -> np.ndarray:
+        """Return [labels, width]: the numbers, or a 1 for each true label that the head has an output for."""
+        if not self.spec.has_labels:
+            return np.array(labels, np.float32).reshape(len(labels), self.outputs.width)
+        array, index = np.zeros((len(labels), self.outputs.width), np.float32), self.outputs.index
+        for row, label in zip(array, labels, strict=True):
+            row[[index[one] for one in (label if isinstance(label, list) else [label]) if one in index]] = 1
+        return array
+
     def scores(
         self, output: ForwardOutput, examples: Sequence[Example], labelled: dict[int, list[int]]
     ) -> torch.Tensor:
-        """Return the head's outputs, with the shape [labels, width].
+        """Return the head's outputs, with the shape [labels, width]."""
+        return torch.nn.functional.linear(self.features(output, examples, labelled), self.weight, self.bias)
+
+    def features(
+        self, output: ForwardOutput, examples: Sequence[Example], labelled: dict[int, list[int]]
+    ) -> torch.Tensor:
+        """Return the hidden states that the head reads, with the shape [labels, hidden size].
 
         `labelled` maps an example's index to token positions, which only a token-level head uses.
         """
@@ -70,7 +86,7 @@ class Head:
         features = output.hidden.index_select(0, output.row_indices(picked)).float()
         if self.spec.level == "example" and self.pooling == "mean" and picked:
             features = torch.stack([part.mean(0) for part in features.split([len(p) for p in picked])])
-        return torch.nn.functional.linear(features, self.weight, self.bias)
+        return features
 
     def predictions(self, scores: torch.Tensor) -> Sequence[Prediction]:
         """Turn scores into labels or numbers, in the form that the training data has them."""
@@ -122,3 +138,4 @@ def load_heads(heads: Sequence[Head], folder: Path) -> None:
     for head in heads:
         for name, tensor in head.tensors().items():
             tensor.copy_(stored[name])
+        head.is_loaded = True

@@ -176,7 +176,7 @@ class DataSpec(SettingsGroup):
         Tag.PRETRAINED | Tag.NOT_IN_CACHE_KEY,
     ] = "auto"
     """The share of the data that is held out for validation, or 0 for none. `auto` is a tenth, up to 200
-    examples."""
+    examples, and [less with heads](good-results.md#the-held-out-split)."""
     columns: Annotated[Columns | None, Tag.PRETRAINED] = None
     """Names the columns to learn from, if they are not detected or are detected wrongly."""
     ignore_columns: Annotated[list[ColumnName], Field(max_length=1000), Tag.TEXT | Tag.FREE_ON_RESUME] = []
@@ -308,6 +308,10 @@ class DataSpec(SettingsGroup):
     def scores_choices(self) -> bool:
         """Say whether the job has a `multiple_choice` evaluation. The data settings alone have none."""
         return False
+
+    def fits_heads(self) -> bool:
+        """Say whether there are heads that start from a fit, and a held-out split that follows labels."""
+        return bool(self.heads)
 
     def training_datasets(self) -> list[Dataset]:
         """Return the training data as a list of datasets, however it was given."""

@@ -371,6 +371,9 @@ class Spec(ImageSpec):
         except FieldError as error:
             raise SpecError(f"{error.field} {error}", error.field) from None
 
+    def fits_heads(self) -> bool:
+        return super().fits_heads() and self.defaults_version > 1
+
     def graded_columns(self) -> list[Variable]:
         return self.grader.columns() if self.grader and self.reads_prompts() else []
 

@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -130,18 +130,30 @@ class HeadOutputs:
                 )
         return None
 
-    def refuse_unknown_labels(self, name: str, found: Iterable[str]) -> None:
-        """Raise an error if the dataset `name` has a label or a width that the training data lacks."""
+    def notes_on_unseen_labels(self, name: str, counts: Mapping[str, int]) -> list[str]:
+        """Return a warning if the held-out dataset `name` has labels that the training data lacks."""
+        if not self.labels or not (unseen := [label for label in counts if label not in self.index]):
+            return []
+        others = f" and {len(unseen) - 1:,} other(s)" if len(unseen) > 1 else ""
+        return [
+            f'{name} has the label "{unseen[0]}"{others} for the head {self.head.name}, which the training '
+            f"data never has. In {sum(counts[label] for label in unseen):,} case(s), the head therefore "
+            f"counts as wrong, and adds nothing to the held-out loss.{did_you_mean(unseen[0], self.labels)}"
+        ]
+
+    def refuse_other_outputs(self, name: str, found: Collection[str]) -> None:
+        """Raise an error if the dataset `name` has none of the head's labels, or vectors of another width."""
         param = f"heads.{self.head.name}"
-        for each in found:
-            if self.labels and each not in self.index:
-                raise DataError(
-                    f'{name} has the label "{each}" for the head {self.head.name}, which the training data '
-                    f"never has.{did_you_mean(each, self.labels)} Add training rows with it, or list it in "
-                    "the head's labels.",
-                    param,
-                )
-            if not self.labels and int(each) != self.width:
+        if self.labels and found and not any(each in self.index for each in found):
+            first = next(iter(found))
+            raise DataError(
+                f'{name} has the label "{first}" for the head {self.head.name}, which the training data '
+                f'never has, and none that it does have, such as "{self.commonest}".'
+                f"{did_you_mean(first, self.labels)} Write the labels in the same way in both.",
+                param,
+            )
+        for each in () if self.labels else found:
+            if int(each) != self.width:
                 raise DataError(
                     f"{name} has vectors of {each} numbers for the head {self.head.name}, but the training "
                     f"data's have {self.width}. Make them all one size.",
@@ -179,6 +191,6 @@ def resolve_heads(
                 f"heads.{head.name}",
             )
         for name, stats in (*training, *held_out):
-            outputs.refuse_unknown_labels(name, stats["labels"].get(head.name, ()))
+            outputs.refuse_other_outputs(name, stats["labels"].get(head.name, ()))
         resolved.append(outputs)
     return resolved

@@ -233,6 +233,27 @@ def test_bad_labels_are_refused_before_training(settings, tmp_path, rows, held_o
         loraworks.train(settings | job, tmp_path / "run")
 
 
+def test_a_held_out_label_that_training_lacks_counts_as_wrong_and_has_no_loss(settings, bert, tmp_path):
+    rows = [{"text": f"{word} {mood}", "mood": mood} for word in tiny.WORDS[:6] for mood in MOODS]
+    job = {"base_model": bert, "heads": HEADS[:1], "max_steps": 1, "fast_path": False}
+    job = settings | job | {"dataset_path": tiny.write_jsonl(tmp_path / "a.jsonl", rows)}
+    known, unseen = (
+        loraworks.train(
+            job | {"eval_dataset_path": tiny.write_jsonl(tmp_path / f"{n}.jsonl", held)}, tmp_path / n
+        )
+        for n, held in (("known", rows[:3]), ("unseen", [*rows[:3], {"text": "tea glad", "mood": "gladd"}]))
+    )
+    assert unseen["eval_loss_after"] == pytest.approx(known["eval_loss_after"], 1e-4)
+    assert unseen["held_out_after"]["accuracy/mood"] == known["held_out_after"]["accuracy/mood"] * 3 / 4 > 0
+    assert 'unseen.jsonl has the label "gladd" for the head mood' in " ".join(unseen["notes"])
+    assert loraworks.load(tmp_path / "unseen").labels == {"mood": MOODS}
+
+
+def test_a_rate_for_heads_is_refused_on_a_decoder_that_has_none(settings, tmp_path):
+    with pytest.raises(SpecError, match="heads_learning_rate has no effect without heads"):
+        loraworks.train(settings | {"heads_learning_rate": 0.1}, tmp_path)
+
+
 def test_labels_that_differ_only_in_spelling_are_pointed_out(settings, tmp_path):
     rows = [
         {"text": f"the {word}", "mood": mood}

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from loraworks.data.prepare import PreparedData
+from loraworks.data.records.record import IGNORED
 from loraworks.data.tokens.examples import Example
 from loraworks.devices.transfers import to_device
 from loraworks.engine.task import Sums
@@ -27,41 +27,39 @@ class HeadLoss(Objective):
         self.name, self.weight, self._head = head.name, head.spec.weight, head
 
     def count(self, examples: Sequence[Example]) -> int:
-        return len(self._head.labelled(examples)[1])
+        labels = self._head.labelled(examples)[1]
+        if self._head.spec.kind == "classification":  # a held-out label that training lacks has no loss
+            return sum(label in self._head.outputs.index for label in labels)
+        return len(labels)
 
     def sums(self, output: ForwardOutput, examples: Sequence[Example]) -> Sums:
         head = self._head
         at, labels = head.labelled(examples)
-        scores, wanted = head.scores(output, examples, at), to_device(self._as_array(labels), output.device)
+        scores = head.scores(output, examples, at)
         if head.spec.kind == "classification":
-            loss = functional.cross_entropy(scores, wanted, reduction="sum")
-            return {"loss": loss, "right": (scores.argmax(1) == wanted).sum()}
+            indexes = np.array([head.outputs.index.get(label, IGNORED) for label in labels], np.int64)
+            wanted = to_device(indexes, output.device)
+            return {
+                "loss": functional.cross_entropy(scores, wanted, ignore_index=IGNORED, reduction="sum"),
+                "right": (scores.argmax(1) == wanted).sum(),
+                "labels": torch.tensor(len(labels)),
+            }
+        wanted = to_device(head.targets(labels), output.device)
         if head.spec.kind == "multi_label":
             loss = functional.binary_cross_entropy_with_logits(scores, wanted, reduction="none").mean(1).sum()
             return {
                 "loss": loss,
                 "right": (wanted * (scores > 0)).sum(),
-                "named": wanted.sum() + (scores > 0).sum(),
+                "named": sum(map(len, labels)) + (scores > 0).sum(),
             }
         error = scores - wanted
         cosine = functional.cosine_similarity(scores, wanted).sum()
         return {"loss": error.square().mean(1).sum(), "error": error.abs().mean(1).sum(), "cosine": cosine}
 
-    def _as_array(self, labels: list[Any]) -> np.ndarray:
-        kind, outputs = self._head.spec.kind, self._head.outputs
-        if kind == "classification":
-            return np.array([outputs.index[label] for label in labels], np.int64)
-        if kind != "multi_label":
-            return np.array(labels, np.float32).reshape(len(labels), outputs.width)
-        array = np.zeros((len(labels), outputs.width), np.float32)
-        for row, several in zip(array, labels, strict=True):
-            row[[outputs.index[label] for label in several]] = 1
-        return array
-
     def metrics(self, sums: Mapping[str, torch.Tensor], count: int) -> Metrics:
         kind = self._head.spec.kind
         if kind == "classification":
-            return {"accuracy": float(sums["right"]) / count}
+            return {"accuracy": float(sums["right"]) / float(sums["labels"])}
         if kind == "multi_label":
             return {"f1": 2 * float(sums["right"]) / max(1, float(sums["named"]))}
         cosine = {"cosine": float(sums["cosine"]) / count} if kind == "vector" else {}
