@@ -84,9 +84,10 @@ class TrainingLoop:
                 path.write_bytes((checkpoint.folder / outputs.METRICS).read_bytes() if checkpoint else b"")
             if self._task.sampler:
                 keep_steps_up_to(checkpoint.state.totals.step if checkpoint else 0, self._output)
+        sum_over = partial(self._runner.sum_over, check_stop=self._progress.update)
         self._precomputed = self._task.loss.precompute(
             lambda: [*self._order.all_examples().tolist(), *self._held_out],
-            partial(self._runner.sum_over, check_stop=self._progress.update),
+            sum_over,
             checkpoint.tensors(_PRECOMPUTED) if checkpoint else baseline.precomputed,
         )
         if checkpoint:
@@ -103,6 +104,8 @@ class TrainingLoop:
                 self._state.before = self._state.latest = baseline.held_out = before
                 log.info("Before training: held-out %s %.4f.", self._judged_by, before[self._judged_by])
             self._sample(0)
+            if self._task.initialize:
+                self._task.initialize(sum_over, self._ranks)
         self._report_progress()
 
     def run(self, on_step: Callable[[Metrics], None]) -> LoopResult:

@@ -165,6 +165,8 @@ class Task:
 
     # Compares the fast path with the plain one, and turns it on if they agree.
     choose_path: Callable[[MemoryMeter, Ranks], FastPathReport]
+    # Fits weights to the data before step 1, after the first evaluation. A resumed run has them already.
+    initialize: Callable[[SumOverExamples, Ranks], None] | None = None
     # Called as `sample(step, folder, check_stop)` to save a step's samples. Only rank 0 gets the folder.
     sample: Callable[[int, Path | None, Callable[[], None]], None] | None = None
     # Writes the result into a folder, and loads it back to check it. The model is of no use afterwards.

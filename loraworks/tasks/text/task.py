@@ -27,6 +27,7 @@ from loraworks.models.description import ExportDescription
 from loraworks.models.multimodal import ModelParts
 from loraworks.spec import ResolvedSpec
 from loraworks.tasks.text.batching import TextBatching
+from loraworks.tasks.text.head_fit import fit_new_heads
 from loraworks.tasks.text.loss import TextLoss
 from loraworks.tasks.text.memory import TextMemory
 from loraworks.tasks.text.objectives.head_loss import commonest_label_accuracy
@@ -84,6 +85,7 @@ def text_task(
         memory=memory,
         sampler=GroupSampler(spec, data, model, grader) if grader else None,
         choose_path=partial(_choose_path, spec, data, model, notes),
+        initialize=partial(fit_new_heads, data, model, notes) if spec.fits_heads() else None,
         export=export,
         notes=notes,
     )
