@@ -1,10 +1,11 @@
 """The rules by which `auto` becomes a batch size, a number of epochs, a learning rate and a warm-up.
 
-docs/good-results.md says which parts are measured, and benchmarks/defaults.py measures them.
+docs/good-results.md says which parts are measured, and names the benchmarks that measure them.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,6 +14,7 @@ from loraworks.formats.checkpoint import RunIdentity
 from loraworks.formats.plan import AutoSetting
 from loraworks.spec import Spec
 from loraworks.spec.job import FIRST_RELEASE_SCHEDULE
+from loraworks.tasks.text.head_fit import can_be_fitted
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class TextJob:
     batch_size: int
     per_step: int  # examples, after gradient accumulation
     steps_per_epoch: int
+    only_heads: bool  # whether there are heads and no next-token loss
+    head_outputs: int  # of the largest head
 
     @classmethod
     def of(cls, spec: Spec, data: PreparedData) -> Self:
@@ -38,6 +42,9 @@ class TextJob:
             batch_size=order.batch_size,
             per_step=order.per_step,
             steps_per_epoch=order.steps_per_epoch,
+            only_heads=bool(spec.heads)
+            and (spec.next_token_weight == 0 or data.vocabulary.architecture == "encoder"),
+            head_outputs=max((head.width for head in data.heads), default=0),
         )
 
     def steps(self, auto_epochs: float) -> int:
@@ -64,6 +71,7 @@ RULES = {
 }
 _WIDTH, _PER_STEP, _STEPS = 576, 8, 200
 _LORA_OVER_FULL = 10
+_HEADS_RATE, _HEADS_WIDTH, _HEADS_EXAMPLES = 1e-3, 384, 10_000
 
 
 def text_defaults(job: TextJob) -> Iterator[AutoSetting]:
@@ -76,7 +84,7 @@ def text_defaults(job: TextJob) -> Iterator[AutoSetting]:
     if job.spec.defaults_version == 1:
         yield from fixed_defaults("It is the first release's default, as defaults_version is 1.")
     else:
-        yield from _with_heads(job) if job.spec.heads else _generative(job)
+        yield from _only_heads(job) if job.only_heads else _generative(job)
 
 
 def batch_size_for(examples: int, batch_size: int) -> AutoSetting:
@@ -101,14 +109,37 @@ def _learning_rate(job: TextJob, rule: ObjectiveRule, steps: int) -> AutoSetting
         f"{job.per_step:,} examples in a step": min(2, (job.per_step / _PER_STEP) ** 0.25),
         f"{steps:,} steps": max(0.5, min(1, _STEPS / steps) ** 0.25),
     }
-    rate = float(f"{rule.learning_rate * math.prod(factors.values()):.2g}")
+    return _scaled(
+        "learning_rate", rule.learning_rate, f"for LoRA with objective={job.spec.objective}", factors
+    )
+
+
+def _scaled(setting: str, usual: float, case: str, factors: Mapping[str, float]) -> AutoSetting:
+    rate = float(f"{usual * math.prod(factors.values()):.2g}")
     applied = "".join(f", times {value:.2g} for {cause}" for cause, value in factors.items() if value != 1)
-    reason = f"It is {rule.learning_rate:g} for LoRA with objective={job.spec.objective}{applied}."
-    return AutoSetting("learning_rate", rate, reason)
+    return AutoSetting(setting, rate, f"It is {usual:g} {case}{applied}.")
 
 
-def _with_heads(job: TextJob) -> Iterator[AutoSetting]:
-    yield from fixed_defaults("It is the default for a model with heads.")
+def _only_heads(job: TextJob) -> Iterator[AutoSetting]:
+    """The heads start from a fit, which a small dataset can improve on only with gentle steps."""
+    spec, examples = job.spec, job.examples
+    suits = f"It suits heads with {examples:,} training examples."
+    if not spec.batch_tokens:
+        yield AutoSetting(
+            "batch_size", 32 if examples >= 512 else 16 if examples >= 256 else job.batch_size, suits
+        )
+    yield AutoSetting("num_epochs", 5 - bisect_right((1500, 5000, 50_000, 200_000), examples), suits)
+    factors = {
+        f"a hidden size of {job.width:,}": min(1, _HEADS_WIDTH / job.width) ** 0.5,
+        f"{examples:,} training examples": max(0.3, min(1, examples / _HEADS_EXAMPLES) ** 0.4),
+    }
+    full = {"full fine-tuning": 1 / _LORA_OVER_FULL} if spec.method == "full" else {}
+    yield _scaled("learning_rate", _HEADS_RATE, "for LoRA with only heads", full | factors)
+    yield AutoSetting("warmup_ratio", 0.1, "A warm-up keeps the first steps from undoing the heads' fit.")
+    if spec.learning_rate == "auto" and can_be_fitted(job.head_outputs, job.width):
+        yield _scaled("heads_learning_rate", _HEADS_RATE / 10, "for heads that start from a fit", factors)
+    elif spec.learning_rate == "auto":
+        yield _scaled("heads_learning_rate", _HEADS_RATE * 20, "if a head is too large for a fit", factors)
 
 
 def fixed_defaults(reason: str) -> Iterator[AutoSetting]:

@@ -6,10 +6,11 @@ import shutil
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import loraworks
-from tests.support import thinking, tiny
+from tests.support import classifier, thinking, tiny
 
 pytestmark = pytest.mark.serving
 
@@ -40,6 +41,13 @@ def jobs(job, tmp_path_factory):
     }
     # The release took this for 2e-4 and 3 epochs, with no warm-up. Its checkpoints do not say so.
     variants["auto"] = {"learning_rate": "auto", "max_steps": None, "batch_size": 20}
+    # The release held out a tenth, whatever the labels, and began with a random head.
+    variants["heads"] = {
+        "base_model": tiny.save_model((folder := tmp_path_factory.mktemp("heads")) / "bert", "bert"),
+        "dataset_path": tiny.write_jsonl(folder / "a.jsonl", classifier.rows(300, seed=0)),
+        "heads": classifier.HEADS,
+        **dict.fromkeys(("learning_rate", "batch_size"), "auto"),
+    }
     return {name: job | {"save_steps": 2} | changes for name, changes in variants.items()}
 
 
@@ -50,7 +58,7 @@ def runs(release, jobs, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [*VARIANTS, "thinking", "thinking_once", "flagged", "auto"])
+@pytest.mark.parametrize("name", [*VARIANTS, "thinking", "thinking_once", "flagged", "auto", "heads"])
 def test_a_released_checkpoint_resumes_to_the_same_adapter(runs, jobs, tmp_path, name):
     halfway = min((runs / name / "checkpoints").iterdir())
     shutil.copytree(halfway, tmp_path / "checkpoints" / halfway.name)
@@ -62,6 +70,12 @@ def test_a_released_checkpoint_resumes_to_the_same_adapter(runs, jobs, tmp_path,
     assert repeated == [step > int(halfway.name[-6:]) for step in range(1, len(unbroken) + 1)]
     assert any(repeated)
     assert tiny.same_tensors(tiny.adapter(tmp_path), tiny.adapter(runs / name))
+
+
+def test_version_1_of_the_defaults_trains_heads_as_the_release_did(runs, jobs, tmp_path):
+    loraworks.train(jobs["heads"] | {"defaults_version": 1}, tmp_path)
+    heads = (load_file(run / "adapter/heads.safetensors") for run in (tmp_path, runs / "heads"))
+    assert tiny.same_tensors(*heads)
 
 
 def test_only_a_run_that_the_release_began_may_leave_a_flag_unused(jobs, tmp_path):

@@ -17,9 +17,11 @@ from tests.support.training import train_with
 BASE = {"base_model": "a/b", "dataset_path": "rows.jsonl", "objective": "sft"}
 
 
-def resolved(width=576, examples=800, per_step=8, **settings):
+def resolved(width=576, examples=800, per_step=8, outputs=0, **settings):
     spec = Spec.parse(BASE | settings)
-    job = TextJob(spec, width, examples, 20 * examples, per_step, per_step, examples // per_step)
+    job = TextJob(
+        spec, width, examples, 20 * examples, per_step, per_step, examples // per_step, outputs > 0, outputs
+    )
     return with_defaults(spec, text_defaults(job))
 
 
@@ -69,6 +71,20 @@ def test_a_change_to_a_stored_spec_turns_the_warmup_off_and_on_again():
     off = Spec.parse(Spec.overlay(Spec.parse(BASE).to_stored(), {"warmup_steps": 0}))
     on = Spec.parse(Spec.overlay(off.to_stored(), {"warmup_ratio": None}))
     assert (off.warmup_ratio, on.warmup_ratio) == (0, "auto")
+
+
+def test_heads_alone_get_gentler_steps_and_more_epochs_on_less_data():
+    small, large = (resolved(examples=examples, outputs=77)[0] for examples in (300, 10_000))
+    assert small.learning_rate < large.learning_rate and small.batch_size < large.batch_size
+    assert small.num_epochs > large.num_epochs
+
+
+def test_a_head_gets_a_low_rate_if_it_is_fitted_and_a_high_one_if_it_cannot_be():
+    fitted, random = (resolved(outputs=outputs)[0] for outputs in (77, 5000))
+    assert fitted.heads_learning_rate < fitted.learning_rate < random.heads_learning_rate
+    assert resolved(outputs=77, learning_rate=0.01)[0].heads_learning_rate is None
+    assert resolved(outputs=77, heads_learning_rate=0.5)[0].heads_learning_rate == 0.5
+    assert resolved(outputs=77, defaults_version=1)[0].heads_learning_rate is None
 
 
 def test_version_1_has_the_first_releases_values():
