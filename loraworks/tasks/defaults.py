@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from loraworks.data.prepare import PreparedData
+from loraworks.data.records.labels import can_be_fitted
 from loraworks.formats.checkpoint import RunIdentity
 from loraworks.formats.plan import AutoSetting
 from loraworks.spec import Spec
 from loraworks.spec.job import FIRST_RELEASE_SCHEDULE
-from loraworks.tasks.text.head_fit import can_be_fitted
 
 
 @dataclass(frozen=True)

@@ -161,6 +161,11 @@ class HeadOutputs:
                 )
 
 
+def can_be_fitted(outputs: int, width: int) -> bool:
+    """Say whether a new head is small enough to start from a fit to the model's features."""
+    return outputs <= 2048 and outputs * width <= 2**21
+
+
 def resolve_heads(
     heads: Sequence[Head], training: Sequence[NamedStats], held_out: Sequence[NamedStats]
 ) -> list[HeadOutputs]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from loraworks.data.prepare import PreparedData
+from loraworks.data.records.labels import can_be_fitted
 from loraworks.data.sampling.order import seeded_hash
 from loraworks.data.tokens.examples import Example
 from loraworks.distributed.group import Ranks
@@ -21,8 +22,8 @@ from loraworks.tasks.text.objectives.head_loss import HeadLoss
 
 log = logging.getLogger(__name__)
 
-# These bound the fit's time and memory, whatever the size of the data. docs/good-results.md lists them.
-_ROWS, _OUTPUTS, _WEIGHTS, _TARGET_VALUES = 4096, 2048, 2**21, 2**22  # of one head
+# These bound the fit's time and memory, whatever the size of the data.
+_ROWS, _TARGET_VALUES = 4096, 2**22  # of one head
 _FEATURE_VALUES, _PRODUCTS = 2**25, 2**31  # of all heads; the second is rows times weights
 _TOKENS, _EXAMPLES_SEARCHED = 2**19, 50_000
 # A fit that gets its own rows right leaves the adapter nothing to learn. Dividing a classifier's scores by
@@ -58,10 +59,6 @@ class _Sample:
             return None
         own = torch.cat([features[self.key(number)] for number in self.rows_by_example])
         return fit_linear(self.head.spec.kind, own, torch.from_numpy(self.head.targets(self.labels)))
-
-
-def can_be_fitted(outputs: int, width: int) -> bool:
-    return outputs <= _OUTPUTS and outputs * width <= _WEIGHTS
 
 
 def fit_new_heads(
