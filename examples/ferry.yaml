@@ -4,8 +4,6 @@ name: ferry parrot
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_path: ferry.jsonl
 num_epochs: 6
-learning_rate: 1e-3
-warmup_steps: 3
 sample_prompts:
   - What is the price of a ticket?
   - May my dog come along?

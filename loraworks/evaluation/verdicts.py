@@ -28,7 +28,7 @@ _TRAINING_CHANGE = 0.1  # a training loss is noisier, as each step has other exa
 _LAST_STRETCH = 0.25
 _LATE_GAIN = 0.1  # the share of the whole gain that a run which is still improving makes in that stretch
 _NEAR_THE_BASELINE = 0.1  # in accuracy
-_HIGH_LEARNING_RATE = {"lora": 3e-3, "full": 3e-4}
+_HIGH_LEARNING_RATE = {"lora": 2e-3, "full": 2e-4}
 _LEARNING_RATES = ("learning_rate", "heads_learning_rate", "modules_learning_rate")
 
 

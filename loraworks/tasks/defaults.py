@@ -58,10 +58,12 @@ class ObjectiveRule:
     learning_rate: float  # for LoRA or DoRA, at the width, the step size and the length below
     epochs: int  # on a small dataset
     warmup_ratio: float = 0.1
+    short_run_factor: float = 1  # the most that a run of fewer steps multiplies the learning rate by
 
 
 RULES = {
-    "sft": ObjectiveRule(learning_rate=1e-3, epochs=3),
+    "sft": ObjectiveRule(learning_rate=1e-3, epochs=3, short_run_factor=2),
+    # A higher rate lowers DPO's held-out loss further, but makes the chosen answers much less likely.
     "dpo": ObjectiveRule(learning_rate=3e-4, epochs=3),
     "orpo": ObjectiveRule(learning_rate=1e-3, epochs=3),
     "simpo": ObjectiveRule(learning_rate=1e-4, epochs=3),
@@ -69,7 +71,8 @@ RULES = {
     "distill": ObjectiveRule(learning_rate=1e-3, epochs=3),
     "grpo": ObjectiveRule(learning_rate=3e-4, epochs=3),
 }
-_WIDTH, _PER_STEP, _STEPS = 576, 8, 200
+_WIDTH, _PER_STEP, _STEPS = 768, 8, 200
+_ENOUGH_STEPS = 3000  # a larger dataset gets fewer epochs, to stay near this
 _LORA_OVER_FULL = 10
 _HEADS_RATE, _HEADS_WIDTH, _HEADS_EXAMPLES = 1e-3, 384, 10_000
 
@@ -94,8 +97,10 @@ def batch_size_for(examples: int, batch_size: int) -> AutoSetting:
 
 def _generative(job: TextJob) -> Iterator[AutoSetting]:
     rule = RULES[job.spec.objective]
-    epochs = max(1, min(rule.epochs, round(3000 / job.steps_per_epoch)))
-    yield AutoSetting("num_epochs", epochs, f"An epoch has {job.steps_per_epoch:,} steps.")
+    epochs = max(1, min(rule.epochs, round(_ENOUGH_STEPS / job.steps_per_epoch)))
+    size = "is enough data for fewer than" if epochs < rule.epochs else "is little enough data for"
+    reason = f"An epoch has {job.steps_per_epoch:,} step(s), which {size} the usual {rule.epochs}."
+    yield AutoSetting("num_epochs", epochs, reason)
     yield _learning_rate(job, rule, job.steps(epochs))
     yield AutoSetting(
         "warmup_ratio", rule.warmup_ratio, "A warm-up keeps the first steps at this rate stable."
@@ -105,9 +110,9 @@ def _generative(job: TextJob) -> Iterator[AutoSetting]:
 def _learning_rate(job: TextJob, rule: ObjectiveRule, steps: int) -> AutoSetting:
     factors = {
         "full fine-tuning": 1 / _LORA_OVER_FULL if job.spec.method == "full" else 1,
-        f"a hidden size of {job.width:,}": min(1, _WIDTH / job.width) ** 0.5,
-        f"{job.per_step:,} examples in a step": min(2, (job.per_step / _PER_STEP) ** 0.25),
-        f"{steps:,} steps": max(0.5, min(1, _STEPS / steps) ** 0.25),
+        f"a hidden size of {job.width:,}": min(1, _WIDTH / job.width) ** 0.75,
+        f"{job.per_step:,} examples in a step": min(2, max(1, job.per_step / _PER_STEP) ** 0.25),
+        f"{steps:,} steps": max(0.5, min(rule.short_run_factor, (_STEPS / steps) ** 0.4)),
     }
     return _scaled(
         "learning_rate", rule.learning_rate, f"for LoRA with objective={job.spec.objective}", factors

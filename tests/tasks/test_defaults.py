@@ -1,11 +1,13 @@
 """What `auto` becomes, and what overrides it."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 
 import loraworks
+from benchmarks.defaults import Trainer
 from loraworks import Spec
 from loraworks.ipc.progress import Stopped
 from loraworks.spec.objectives import OBJECTIVES
@@ -35,6 +37,7 @@ def test_every_objective_has_a_rule():
         ({"method": "full"}, "full fine-tuning", True),
         ({"width": 4096}, "hidden size of 4,096", True),
         ({"max_steps": 50_000}, "50,000 steps", True),
+        ({"max_steps": 20}, "20 steps", False),
         ({"per_step": 64}, "64 examples in a step", False),
         ({"objective": "dpo"}, "objective=dpo", True),
     ],
@@ -123,3 +126,15 @@ def test_the_command_says_what_auto_became(job, command, tmp_path):
     shown = " ".join(command("plan", config, "--device-memory", "8GiB").out.split())
     assert "learning_rate auto is" in shown
     assert "times 0.1 for full fine-tuning" in shown
+
+
+def test_the_benchmarks_second_run_on_a_loaded_model_equals_a_run_of_its_own(job, tmp_path):
+    job = job | {"num_epochs": 1, "dropout": 0.1}
+    schedule, results = {"learning_rate": 0.01, "warmup_ratio": 0.4}, tmp_path / "results.jsonl"
+    report = loraworks.train(job | schedule, tmp_path / "run")
+    with ExitStack() as stack:
+        trainer = Trainer("tiny", job, results, stack)
+        runs = [{"learning_rate": 0.1}, schedule, None, schedule]
+        _, after, before, again = (trainer.held_out(each)["loss"] for each in runs)
+    assert (before, after) == pytest.approx((report["eval_loss_before"], report["eval_loss_after"]), rel=1e-5)
+    assert (again, len(tiny.read_jsonl(results))) == (after, 3)
