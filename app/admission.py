@@ -55,6 +55,7 @@ LISTINGS = Queue("listings")  # routes whose response grows with what the key ha
 UPLOADS = Queue("uploads")  # moving a received file into storage
 DELETIONS = Queue("deletions")
 CHAT = Queue("chat")
+GRADERS = Queue("graders", SPECS.max_body_bytes, per_key=1, in_all=6)  # each may start a process
 PREDICTIONS = Queue("predictions", 512 * KIB)  # on a few inputs, which are tokenised while chats wait
 PLAN_WAITS = Queue("plan waits")  # each look at a plan that a request is waiting for
 

@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from app.config_imports.routes import router as config_imports
 from app.dashboard.routes import add_dashboard
 from app.datasets.routes import router as datasets
+from app.graders.routes import router as graders
 from app.guards import RequestGuard
 from app.inference.predict import router as predict
 from app.inference.routes import add_inference
@@ -16,6 +17,7 @@ from app.jobs.routes import router as jobs
 from app.keys.routes import router as keys
 from app.openai.files import router as files
 from app.openai.fine_tuning import router as fine_tuning
+from app.openai.graders import router as openai_graders
 from app.operations.routes import router as operations
 from app.plans.routes import router as plans
 from app.predictions.routes import router as predictions
@@ -52,7 +54,7 @@ def create_app(store: Store) -> FastAPI:
     app.add_middleware(RequestGuard, store=store)
     add_error_handlers(app)
     add_inference(app, store, store.settings.inference_url)
-    for router in (files, fine_tuning, chat):
+    for router in (files, fine_tuning, openai_graders, chat):
         app.include_router(router, prefix="/v1", responses=ERROR_RESPONSES)
     for router in (
         projects,
@@ -64,6 +66,7 @@ def create_app(store: Store) -> FastAPI:
         datasets,
         plans,
         sweeps,
+        graders,
         config_imports,
         keys,
     ):

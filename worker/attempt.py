@@ -157,9 +157,10 @@ class AttemptRunner:
         with self._store.database.read() as session:
             uploads = inputs.uploads_of(session, spec, job.job_kind)
             source = inputs.source_of(session, job, spec)
+            judges = inputs.judge_projects(session, inputs.graders_of(spec, job.job_kind))
         found = inputs.fetch_uploads(storage, uploads, scratch)
-        if source:
-            found[source.id] = str(results.fetch_export(storage, source, scratch)), source.id
+        for project in filter(None, [source, *judges]):
+            found[project.id] = str(results.fetch_export(storage, project, scratch)), project.id
         for given, location in job.copies.items():
             for name in (names := storage.sizes(location)):
                 storage.get(f"{location}/{name}", scratch / location / name)

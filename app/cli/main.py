@@ -12,7 +12,18 @@ from typing import Annotated
 
 import typer
 
-from app.cli import chat, exporting, graded_answers, importing, keys, mistakes, predicting, remote, sweeping
+from app.cli import (
+    chat,
+    exporting,
+    graded_answers,
+    grading,
+    importing,
+    keys,
+    mistakes,
+    predicting,
+    remote,
+    sweeping,
+)
 from app.cli.options import AsJson, Config, Overrides, spec_from
 from loraworks.errors import DataError, InputError, LoraworksError
 from loraworks.spec import device_size
@@ -31,6 +42,7 @@ cli.add_typer(sweeping.cli)
 cli.add_typer(predicting.cli)
 cli.add_typer(mistakes.cli)
 cli.add_typer(graded_answers.cli)
+cli.add_typer(grading.cli)
 cli.add_typer(keys.cli, name="keys")
 
 Host = Annotated[str, typer.Option(help="Any but a loopback address needs an API key to exist.")]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from app import checkers
 from app.context import Context
+from app.graders.checks import check_graders
 from app.store import inputs
 from app.store.scratch import scratch_folder
 from app.store.tables import DatasetRow
@@ -46,6 +47,7 @@ def check(context: Context, spec: Spec, kind: JobKind = TRAIN, *, stored: Spec |
         uploads = inputs.uploads_of(session, spec, kind, context.caller.owner_filter)
         if trains:
             inputs.initial_project(session, spec, context.caller.owner_filter)
+    check_graders(context, inputs.graders_of(spec, kind))
     if kind is PREDICT_BASE or not (trains or kind.reads_evaluations):  # its rows need no answers
         return
     checked = small_enough_to_check(uploads)

@@ -1,17 +1,21 @@
 """Finding and fetching a job's inputs: its uploads, and the project that it starts from."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.store import layout
+from app.store.results import summary_of
 from app.store.storage import Storage
 from app.store.tables import DatasetRow, JobRow, ProjectRow
 from loraworks import spec as specs
 from loraworks.errors import SpecError
 from loraworks.ipc.job_kinds import TRAIN, JobKind
 from loraworks.spec import Spec
+from loraworks.spec.graders import Grader, judges_in
+from loraworks.spec.model_names import PROJECT_MODEL, is_on_judge_server
 
 
 def files_of(spec: Spec, kind: JobKind) -> list[specs.Dataset]:
@@ -74,6 +78,35 @@ def initial_project(session: Session, spec: Spec, owner: str | None = None) -> P
     else:
         return project
     raise SpecError(f'initial_project "{wanted[:100]}" {problem}', "initial_project")
+
+
+def graders_of(spec: Spec, kind: JobKind) -> dict[str, Grader]:
+    """Return the spec's graders that this kind of job runs, each by its setting."""
+    return spec.graders() if kind.reads_evaluations and kind.loads_model else {}
+
+
+def judge_projects(
+    session: Session, graders: Mapping[str, Grader], owner: str | None = None
+) -> list[ProjectRow]:
+    """Return the completed projects that these graders name as their models."""
+    found = {}
+    for param, judge in judges_in(graders):
+        if is_on_judge_server(judge.model) or not (name := PROJECT_MODEL.fullmatch(judge.model)):
+            continue
+        project = session.scalar(select(ProjectRow).where(ProjectRow.id == name[1]))
+        if not project or project.job.kind != TRAIN.name or owner not in (None, project.owner):
+            problem = "is not a project's model. GET /v1/models lists them."
+        elif project.job.state != "completed":
+            problem = f"has no model yet: its status is {project.job.state}. Try when it has completed."
+        elif not ((summary := summary_of(project)) and summary.writes_text):
+            problem = "generates no text. Name a chat model."
+        elif name[3]:
+            problem = "is a checkpoint, which cannot grade. Name the project's fine_tuned_model."
+        else:
+            found[project.id] = project
+            continue
+        raise SpecError(f'{param} "{judge.model[:200]}" {problem}', param)
+    return list(found.values())
 
 
 def source_of(session: Session, job: JobRow, spec: Spec) -> ProjectRow | None:

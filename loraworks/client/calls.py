@@ -36,6 +36,7 @@ from loraworks.importing.schemas import ImportedConfig, Trainer, TrlObjective
 from loraworks.publishing.contents import choose_artifact
 from loraworks.spec import Spec
 from loraworks.spec.export import DEFAULT_QUANTIZATION, ExportFormat, GgufQuantization
+from loraworks.spec.grader_runs import GraderResult, GraderRun
 from loraworks.spec.paths import exists, map_paths
 from loraworks.spec.prediction import BasePredictionOptions, PredictionOptions
 from loraworks.system.terminal import progress_bar
@@ -129,6 +130,19 @@ class Client(SweepCalls):
         file, info = Path(path).expanduser(), Path(dataset_info).expanduser() if dataset_info else None
         body = read_foreign_config(file, trainer, devices, info, objective).model_dump()
         return with_local_paths(ImportedConfig(**self.request("POST", "/config-imports", json=body)), file)
+
+    def grade(
+        self,
+        grader: Mapping[str, Any],
+        answer: str,
+        item: Mapping[str, Any] | None = None,
+        *,
+        tool_calls: Sequence[Mapping[str, Any]] = (),
+    ) -> GraderResult:
+        """Try a grader on one answer to the row `item`, and return its `reward`, `parts` and `error`."""
+        given = {"grader": grader, "model_sample": answer, "item": item or {}, "tool_calls": tool_calls}
+        body = GraderRun.parse(given).model_dump(mode="json", exclude_unset=True)
+        return GraderResult(**self.request("POST", "/graders/run", json=body))
 
     def create(self, spec: Spec | Mapping[str, Any] | None = None, /, **settings: Any) -> Project:
         """Create a project from a spec, without starting it.

@@ -14,6 +14,7 @@ from typing import Any
 from loraworks.errors import SpecError, did_you_mean
 from loraworks.grading.checks import quoted
 from loraworks.grading.samples import Grade
+from loraworks.spec import Spec
 from loraworks.spec.fields import LABEL_PATTERN
 from loraworks.spec.graders import MAX_PARTS, PythonGrader
 
@@ -24,22 +25,38 @@ _FOLDER = "LORAWORKS_GRADERS"
 _provided = ContextVar[tuple[str, GradeFunction] | None]("provided", default=None)
 
 
-def grader_for(function: GradeFunction) -> PythonGrader:
-    """Return the settings that stand for a caller's function in a spec."""
-    _check_signature(function)
-    name = re.sub(r"[^A-Za-z0-9_]", "", getattr(function, "__name__", "")).strip("_")[:100]
-    return PythonGrader(type="python", name=name or "function")
-
-
 @contextmanager
 def provided(function: GradeFunction) -> Iterator[PythonGrader]:
-    """Within this block, a Python grader with the name that is yielded calls `function`."""
-    grader = grader_for(function)
+    """Yield a Python grader that has the function's name. Within the block, that name calls the function."""
+    _check_signature(function)
+    name = re.sub(r"[^A-Za-z0-9_]", "", getattr(function, "__name__", "")).strip("_")[:100]
+    grader = PythonGrader(type="python", name=name or "function")
     token = _provided.set((grader.name, function))
     try:
         yield grader
     finally:
         _provided.reset(token)
+
+
+def spec_with(spec: Spec | Mapping[str, Any], grader: PythonGrader) -> Spec:
+    """Return the spec with a caller's function as its grader, unless it names the function already."""
+    settings = spec.model_dump(exclude_unset=True) if isinstance(spec, Spec) else dict(spec)
+    try:
+        parsed = Spec.parse(settings)
+    except SpecError:
+        if settings.get("grader"):
+            raise
+    else:
+        parts = (part for each in parsed.graders().values() for part in each.parts().values())
+        if any(isinstance(part, PythonGrader) and part.name == grader.name for part in parts):
+            return parsed
+    if settings.get("grader"):
+        raise SpecError(
+            "The spec has a grader of its own, so the function would not be called. Keep one, or name the "
+            f'function in a multi grader, as {{"type": "python", "name": "{grader.name}"}}.',
+            "grader",
+        )
+    return Spec.parse(settings | {"grader": grader})
 
 
 def provided_function(grader: PythonGrader) -> GradeFunction | None:

@@ -64,6 +64,9 @@ class Grade:
     timed_out: bool = False
     judge_tokens: int = 0  # that a grading model read and generated
 
+    def passes(self, threshold: float) -> bool:
+        return not self.error and self.reward >= threshold
+
     @classmethod
     def failed(cls, error: str, *, timed_out: bool = False) -> "Grade":
         """`error` is worded to follow the grader's name, and has no full stop."""

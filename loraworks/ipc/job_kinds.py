@@ -32,7 +32,7 @@ class JobKind:
         return (
             *(["initial_adapter", "teacher_model"] if self.is_follow_up else []),
             *([] if self.reads_datasets else ["dataset", "eval_dataset", "class_dataset"]),
-            *([] if self.reads_evaluations else ["evaluations"]),
+            *([] if self.reads_evaluations else ["evaluations", "grader"]),
         )
 
 

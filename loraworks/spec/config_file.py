@@ -48,6 +48,7 @@ def with_overrides(settings: dict[str, Any], overrides: Iterable[str]) -> dict[s
 def _override_value(key: str, text: str) -> Any:
     # These settings are free text. YAML would read `User:` as a mapping and `### Human` as a comment.
     free_text = key in ("name", "chat_template", "trigger_word") or key.endswith(("_prompt", "_marker"))
+    free_text |= text.startswith("{{")  # a grader's template
     if free_text and text[:1] not in "'\"" and text != "null":
         return text
     return parse_yaml(text, f"--set {key}")
@@ -73,6 +74,9 @@ def parse_yaml(text: str | bytes, place: str, max_aliases: int | None = None) ->
         return yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SpecError(f"{place}{line} is not valid YAML: {error.problem}.") from None
+        hint = ' Put quotes around a template, as in "{{item.answer}}".' * (
+            "unhashable" in str(error.problem)
+        )
+        raise SpecError(f"{place}{line} is not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise SpecError(f"{place} is not valid YAML: {first_line(error)}.") from None

@@ -1,7 +1,7 @@
 """The graders, which give a model's answer a reward. OpenAI's graders keep OpenAI's shapes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -359,3 +359,11 @@ GRADER_CLASSES: tuple[type[_Grader], ...] = (*get_args(_Single), MultiGrader)
 Grader = Annotated[
     _Single | MultiGrader, Field(discriminator="type"), BeforeValidator(partial(_of_its_type, GRADER_CLASSES))
 ]
+
+
+def judges_in(graders: Mapping[str, Grader]) -> Iterator[tuple[str, ScoreModelGrader]]:
+    """Given graders by their settings, yield each `score_model` among them with its model's setting."""
+    for param, grader in graders.items():
+        for key, part in grader.parts().items():
+            if isinstance(part, ScoreModelGrader):
+                yield (f"{param}.model" if part is grader else f"{param}.graders.{key}.model"), part

@@ -377,6 +377,10 @@ class Spec(ImageSpec):
     def graded_columns(self) -> list[Variable]:
         return self.grader.columns() if self.grader and self.reads_prompts() else []
 
+    def graders(self) -> dict[str, Grader]:
+        """Return the graders of training and of the evaluations, each by the setting that holds it."""
+        return {"grader": self.grader} if self.grader else {}
+
     def scores_choices(self) -> bool:
         return any(evaluation.kind == "multiple_choice" for evaluation in self.evaluations)
 

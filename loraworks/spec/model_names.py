@@ -11,3 +11,8 @@ def is_on_judge_server(model: str) -> bool:
     """Say whether the operator's server for `score_model` graders provides a model of this name."""
     listed = [name.strip() for name in os.environ.get("LORAWORKS_JUDGE_MODELS", "").split(",")]
     return bool(os.environ.get("LORAWORKS_JUDGE_URL")) and model in listed
+
+
+def is_hub_id_or_folder(model: str) -> bool:
+    """Say whether a grader's model is to be looked for on the disk and on the hub."""
+    return not (is_on_judge_server(model) or PROJECT_MODEL.fullmatch(model))

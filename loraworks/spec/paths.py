@@ -8,6 +8,7 @@ from typing import Any
 
 from loraworks.errors import ModelError, SpecError
 from loraworks.spec import Spec
+from loraworks.spec.model_names import is_hub_id_or_folder
 
 HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 HUB_SHORTHANDS = {"wikitext": ("Salesforce/wikitext", "wikitext-2-raw-v1")}
@@ -46,7 +47,24 @@ def map_paths(settings: dict[str, Any], change: Callable[[str, str], str]) -> di
     for group, keys in (("datasets", ("path", "name")), ("evaluations", ("path",))):
         if isinstance(entries := result.get(group), list):
             result[group] = [changed(entry, keys, f"{group}.{i}.") for i, entry in enumerate(entries)]
+    evaluations = found if isinstance(found := result.get("evaluations"), list) else []
+    for owner, prefix in [(result, ""), *((each, f"evaluations.{i}.") for i, each in enumerate(evaluations))]:
+        if isinstance(owner, dict) and "grader" in owner:
+            owner["grader"] = _map_judges(owner["grader"], change, f"{prefix}grader")
     return result
+
+
+def _map_judges(grader: Any, change: Callable[[str, str], str], param: str, in_multi: bool = False) -> Any:
+    if not isinstance(grader, dict):
+        return grader
+    if isinstance(parts := grader.get("graders"), dict) and not in_multi:
+        mapped = {
+            key: _map_judges(part, change, f"{param}.graders.{key}", True) for key, part in parts.items()
+        }
+        return grader | {"graders": mapped}
+    if isinstance(model := grader.get("model"), str) and is_hub_id_or_folder(model):
+        return grader | {"model": change(model, f"{param}.model")}
+    return grader
 
 
 def confine(
@@ -70,7 +88,7 @@ def confine(
         )
 
     def resolve(value: str, param: str) -> str:
-        if param.startswith(unread) or (value in copied and param not in _MODELS):
+        if param.startswith(unread) or (value in copied and not param.endswith((*_MODELS, ".model"))):
             return value
         # The working folder comes last, so that a file there cannot pass as a name on the hub.
         path = next((folder / value for folder in (*roots, Path.cwd()) if exists(folder / value)), None)

@@ -1,0 +1,1 @@
+"""Checking a grader, and trying one on a sample."""
