@@ -89,8 +89,11 @@ def _table(rows: Sequence[Mapping[str, Any]]) -> Table:
         given = row["input"]
         if isinstance(given, list) and given and isinstance(given[-1], dict):
             given = given[-1]["content"]  # the last turn of a conversation
-        base = _cell(row["base"], "green" if row["base_correct"] else "")
-        table.add_row(_cell(row["place"]), _cell(given), _cell(row["expected"]), base, _cell(row["result"]))
+        base, result = _cell(row["base"], "green" if row["base_correct"] else ""), _cell(row["result"])
+        for cell, reward in ((base, row.get("base_reward")), (result, row.get("result_reward"))):
+            if reward is not None:
+                cell.append(f"\nreward {reward:.4g}", "dim")
+        table.add_row(_cell(row["place"]), _cell(given), _cell(row["expected"]), base, result)
     return table
 
 

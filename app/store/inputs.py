@@ -82,7 +82,9 @@ def initial_project(session: Session, spec: Spec, owner: str | None = None) -> P
 
 def graders_of(spec: Spec, kind: JobKind) -> dict[str, Grader]:
     """Return the spec's graders that this kind of job runs, each by its setting."""
-    return spec.graders() if kind.reads_evaluations and kind.loads_model else {}
+    if not (kind.reads_evaluations and kind.loads_model):
+        return {}
+    return spec.graders_of_evaluations() if kind.is_follow_up else spec.graders()
 
 
 def judge_projects(

@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from loraworks.data.records.record import Record
+from loraworks.data.rendering.responses import Response
 from loraworks.errors import encodable
 from loraworks.formats import outputs
 from loraworks.formats.evaluation import MAX_VALUE_CHARS, EvaluationRow
+from loraworks.grading.samples import Grade
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Answer:
     expected: Any
     given: Any
     correct: bool | None  # None if `given` is a perplexity
+    grade: Grade | None = None
 
 
 def input_of(record: Record, *, with_answer: bool = False) -> Any:
@@ -32,14 +35,23 @@ def input_of(record: Record, *, with_answer: bool = False) -> Any:
     return record.input_ids if record.text is None else record.text
 
 
+def shown(response: Response) -> Any:
+    """Return an answer as the rows of an evaluation show it: its text, with its tool calls if it has any."""
+    text, calls = response.answer.strip(), list(map(asdict, response.tool_calls))
+    return {"content": text, "tool_calls": calls} if calls else text
+
+
 def write_rows(path: Path, base: Sequence[Answer], result: Sequence[Answer]) -> None:
     """Write a line for each row: the result's mistakes first, led by those that the base did not make.
 
-    Where nothing is right or wrong, the highest perplexity comes first.
+    Where nothing is right or wrong, the highest perplexity comes first. With a grader, the lowest
+    reward does.
     """
 
     def rank(pair: tuple[Answer, Answer]) -> tuple[float, ...]:
         before, after = pair
+        if after.grade:
+            return (after.grade.reward,)
         return (-after.given,) if after.correct is None else (after.correct, not before.correct)
 
     with path.open("w", encoding="utf-8") as file:
@@ -53,8 +65,19 @@ def write_rows(path: Path, base: Sequence[Answer], result: Sequence[Answer]) -> 
                 result_correct=after.correct,
                 shortened=any(kept[name] is not value for name, value in whole.items()),
                 **kept,
+                **_rewards(before.grade, after.grade),
             )
             file.write(outputs.to_json(dict(row)) + "\n")
+
+
+def _rewards(before: Grade | None, after: Grade | None) -> dict[str, Any]:
+    if not (before and after):
+        return {}
+    return {
+        "base_reward": before.reward,
+        "result_reward": after.reward,
+        "reason": after.error or after.reason,
+    }
 
 
 def _shortened(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +15,15 @@ from loraworks.data.rendering.responses import Response
 from loraworks.data.tokens.tokenizing import RecordTokenizer
 from loraworks.errors import SpecError
 from loraworks.evaluation.answers import write_rows
+from loraworks.evaluation.graded import GradedEvaluation
 from loraworks.evaluation.harness import HarnessEvaluation
 from loraworks.evaluation.intervals import Measurement
 from loraworks.evaluation.metrics import FileEvaluation
 from loraworks.formats import outputs
 from loraworks.formats.evaluation import FORMAT, EvaluationResult, classes_file, rows_file
 from loraworks.formats.report import Sample
+from loraworks.grading.runner import GraderRunner
+from loraworks.grading.samples import Poll
 from loraworks.hub.vocabulary import Vocabulary
 from loraworks.inference.text_model import TextModel
 from loraworks.ipc.progress import ProgressReporter
@@ -60,10 +64,25 @@ class Comparison:
         self._evaluations = [
             HarnessEvaluation(spec, evaluation, vocabulary.architecture)
             if evaluation.kind == "harness"
+            else GradedEvaluation(spec, evaluation, vocabulary, uploads)
+            if evaluation.kind == "grader"
             else FileEvaluation(spec, evaluation, vocabulary, heads, uploads)
             for evaluation in spec.evaluations
         ]
         self.notes = [note for evaluation in self._evaluations for note in evaluation.notes]
+
+    def _runners(self) -> list[GraderRunner]:
+        return [each.runner for each in self._evaluations if isinstance(each, GradedEvaluation)]
+
+    def try_judges(self, poll: Poll) -> None:
+        """Load and unload the evaluations' grading models, so that one that cannot load fails the run now."""
+        for runner in self._runners():
+            with runner:
+                runner.load_judges(poll)
+
+    def notes_on_failures(self) -> list[str]:
+        """After `run`, say how often each evaluation's grader has failed."""
+        return [f"In an evaluation, {note}" for runner in self._runners() for note in runner.notes()]
 
     def run(self, text_model: TextModel, progress: ProgressReporter, output: Path | None) -> ComparisonResult:
         """Measure both models, and write each row's answers under `output`."""
@@ -71,9 +90,12 @@ class Comparison:
             return ComparisonResult([], [])
         progress.update(phase="evaluating")
         text_model.on_batch = progress.update
-        answers_after, measured_after = self._run_on(text_model)
-        with text_model.base() as base:
-            answers_before, measured_before = self._run_on(base)
+        with ExitStack() as graders:
+            for runner in self._runners():
+                graders.enter_context(runner)
+            answers_after, measured_after = self._run_on(text_model)
+            with text_model.base() as base:
+                answers_before, measured_before = self._run_on(base)
 
         results = []
         for evaluation, *measured in zip(

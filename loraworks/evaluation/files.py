@@ -12,9 +12,11 @@ from loraworks.data.records.reader import RecordReader
 from loraworks.data.records.record import Record
 from loraworks.data.records.values import as_json, as_text
 from loraworks.data.rendering.reasoning import split_think_tags
-from loraworks.errors import DataError
+from loraworks.errors import DataError, SpecError
 from loraworks.evaluation.answer_pattern import extract_answers
-from loraworks.spec import Evaluation, Spec
+from loraworks.grading.rows import check_rows
+from loraworks.spec import Columns, Evaluation, Spec
+from loraworks.spec.data import PROMPT_COLUMNS
 
 MAX_CHOICES = 1000
 _CHECKED_ROWS = 1000
@@ -29,7 +31,10 @@ def settings_for(spec: Spec, evaluation: Evaluation) -> Spec:
         "objective": "sft",
         "columns": spec.columns and spec.columns.model_copy(update={"label": None}),
     }
-    if evaluation.kind != "perplexity":
+    if evaluation.kind == "grader":  # its rows are read as GRPO's are
+        columns = spec.columns and Columns(**spec.columns.model_dump(include=PROMPT_COLUMNS))
+        changes |= {"objective": "grpo", "grader": spec.grader_of(evaluation)[1], "columns": columns}
+    elif evaluation.kind != "perplexity":
         changes["train_on"] = spec.train_on if head else "last_assistant"
     return spec.model_copy(update=changes)
 
@@ -45,7 +50,20 @@ def reader_for(spec: Spec, evaluation: Evaluation, uploads: Uploads) -> RecordRe
     )
 
 
+def refuse_encoder(spec: Spec, evaluation: Evaluation, architecture: str) -> None:
+    if architecture == "encoder":
+        raise SpecError(
+            f"The evaluation {evaluation.title} needs a model that generates text, but {spec.base_model} is "
+            "an encoder. Use the kind classification.",
+            "evaluations",
+        )
+
+
 def check_record(spec: Spec, evaluation: Evaluation, record: Record) -> None:
+    if record.item is not None:
+        param, grader = spec.grader_of(evaluation)
+        check_rows(grader, [(record.place, record.item)], param)
+        return
     if record.chosen is not None:
         raise DataError(
             f"{record.place} is a preference pair. To evaluate on it, set columns.completion=chosen."

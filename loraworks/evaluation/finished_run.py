@@ -70,7 +70,8 @@ def run_evaluation(
         for note in (*comparison.notes, *fallbacks):
             log.warning("%s", note)
         compared = comparison.run(text_model, progress, output)
-        return EvaluationReport(compared.samples, compared.evaluations, [*comparison.notes, *fallbacks])
+        notes = [*comparison.notes, *fallbacks, *comparison.notes_on_failures()]
+        return EvaluationReport(compared.samples, compared.evaluations, notes)
 
     with process_settings(spec, device), writing_to(output) if output else nullcontext():
         if (result := unless_out_of_memory(run)) is None:

@@ -30,6 +30,17 @@ def proportion(hits: Sequence[bool]) -> Score:
     return Score(share, *wilson(share, len(hits)))
 
 
+def mean(values: Sequence[float]) -> Score:
+    """Return the mean, with the normal interval. Values of only 0 and 1 get Wilson's, and one value none."""
+    if set(values) <= {0, 1}:
+        return proportion([bool(value) for value in values])
+    value = float(np.mean(values))
+    if len(values) == 1:
+        return Score(value, None, None)
+    half = Z * float(np.std(values, ddof=1)) / math.sqrt(len(values))
+    return Score(value, value - half, value + half)
+
+
 def ratio(numerators: Sequence[float], denominators: Sequence[float], maximum: float = math.inf) -> Score:
     """Return the ratio of two sums, with an interval by the delta method.
 

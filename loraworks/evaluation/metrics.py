@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, astuple, replace
+from dataclasses import astuple, replace
 from itertools import islice
 from typing import Any
 
@@ -20,7 +20,7 @@ from loraworks.data.tokens.tokenizing import RecordTokenizer
 from loraworks.errors import DataError, SpecError, did_you_mean
 from loraworks.evaluation import files
 from loraworks.evaluation.answer_pattern import extract_answers
-from loraworks.evaluation.answers import Answer, input_of
+from loraworks.evaluation.answers import Answer, input_of, shown
 from loraworks.evaluation.classes import ClassReport, class_report
 from loraworks.evaluation.intervals import Measurement, perplexity, proportion, ratio
 from loraworks.formats.evaluation import Score
@@ -50,12 +50,8 @@ class FileEvaluation:
                 f"The evaluation {evaluation.title} needs the head {head.name}, which was not trained.",
                 "heads",
             )
-        if vocabulary.architecture == "encoder" and not head:
-            raise SpecError(
-                f"The evaluation {evaluation.title} needs a model that generates text, but "
-                f"{spec.base_model} is an encoder. Use the kind classification.",
-                "evaluations",
-            )
+        if not head:
+            files.refuse_encoder(spec, evaluation, vocabulary.architecture)
         self._rows = self._read(spec, vocabulary, uploads)
         if evaluation.answer_pattern:  # try it now, so that a slow one fails before training
             files.expected_answers(evaluation, [row.record for row in self._rows])
@@ -140,7 +136,7 @@ class FileEvaluation:
                     record.place,
                     input_of(record),
                     _expected(record),
-                    _shown(response),
+                    shown(response),
                     (part or "") == wanted and response.tool_calls == _calls_of(record),
                 )
                 for record, response, part, wanted in zip(
@@ -155,7 +151,7 @@ class FileEvaluation:
         for record, response in zip(records, self._generate(text_model, records), strict=True):
             correct = same_calls(response.tool_calls, _calls_of(record))
             answers.append(
-                Answer(record.place, input_of(record), _expected(record), _shown(response), correct)
+                Answer(record.place, input_of(record), _expected(record), shown(response), correct)
             )
             named.append(same_names(response.tool_calls, _calls_of(record)))
         by_name = Measurement(self._evaluation.title, "name_accuracy", len(named), proportion(named))
@@ -249,13 +245,7 @@ def _calls_of(record: Record) -> tuple[ToolCall, ...]:
 
 
 def _expected(record: Record) -> Any:
-    return _shown(Response(answer=files.answer_of(record), tool_calls=_calls_of(record)))
-
-
-def _shown(response: Response) -> Any:
-    """Return an answer as the rows of an evaluation show it: its text, with its tool calls if it has any."""
-    text, calls = response.answer.strip(), list(map(asdict, response.tool_calls))
-    return {"content": text, "tool_calls": calls} if calls else text
+    return shown(Response(answer=files.answer_of(record), tool_calls=_calls_of(record)))
 
 
 def _notes_on_unseen_labels(

@@ -73,6 +73,11 @@ class EvaluationRow(BaseModel):
     base_correct: bool | None
     result_correct: bool | None
     """Null in a `perplexity` evaluation, where no answer is right or wrong."""
+    base_reward: float | None = None
+    result_reward: float | None = None
+    """Only a `grader` evaluation has rewards."""
+    reason: str | None = None
+    """What the grader found in the result's answer, or why it failed."""
     shortened: bool
     """Whether the input or an answer was cut to 32,000 characters in this record."""
 

@@ -20,6 +20,7 @@ def grade_one(run: GraderRun, context: GraderContext) -> GraderResult:
         raise InputError(encodable(str(error)), "tool_calls") from None
     with GraderRunner(run.grader, context=context) as runner:
         runner.check_rows([("item", run.item)])
+        runner.load_judges(context.poll)
         started = time.monotonic()
         (grade,) = runner.grade([(run.item, sample)], context.poll)
         seconds = time.monotonic() - started

@@ -50,9 +50,17 @@ class Parts:
         setup = messages.ScorersSetup(graders=self._in_child, files=files)
         self._child = GraderProcess(setup, grader.title, param, context.home, _LOAD_SECONDS)
 
-    @property
-    def processes(self) -> list[GraderProcess]:
-        return [*([self._child] if self._in_child else []), *self._judges.values()]
+    def load_scorers(self, poll: Poll) -> None:
+        if self._in_child:
+            self._child.start(poll)
+
+    def load_judges(self, poll: Poll) -> None:
+        for process in self._judges.values():
+            process.start(poll)
+
+    def close(self) -> None:
+        for process in (self._child, *self._judges.values()):
+            process.close()
 
     def _part(self, key: str, grader: graders.SingleGrader) -> Part:
         if isinstance(grader, graders.ScoreModelGrader):

@@ -1,7 +1,10 @@
 """Checking that a row has what a grader reads, so that a mistake shows before training."""
 
+from collections.abc import Iterable
+
 from loraworks.data.readers.rows import RowError
 from loraworks.data.records.items import column_text
+from loraworks.errors import DataError, encodable
 from loraworks.grading.checks import expected_calls, expected_number
 from loraworks.grading.samples import Item, Sample
 from loraworks.grading.templates import render
@@ -11,7 +14,16 @@ from loraworks.spec.grader_templates import variables_in
 _NO_SAMPLE = Sample("")
 
 
-def check_row(grader: graders.Grader, item: Item) -> None:
+def check_rows(grader: graders.Grader, rows: Iterable[tuple[str, Item]], param: str) -> None:
+    """Given each row's place and columns, refuse the first that the grader cannot use."""
+    for place, item in rows:
+        try:
+            _check_row(grader, item)
+        except RowError as error:
+            raise DataError(encodable(f"{place}: {error}"), param) from None
+
+
+def _check_row(grader: graders.Grader, item: Item) -> None:
     """Raise a `RowError` if the row lacks a column that the grader reads, or has an unusable reference."""
     for variable in grader.columns():
         column_text(variable, item)

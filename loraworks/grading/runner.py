@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any, Self
 
 from loraworks.data.readers.rows import RowError
-from loraworks.errors import DataError, GraderError, encodable
+from loraworks.errors import GraderError
 from loraworks.grading import functions, judges
 from loraworks.grading.parts import GraderContext, Parts
-from loraworks.grading.rows import check_row
+from loraworks.grading.rows import check_rows
 from loraworks.grading.samples import Grade, Item, Poll, Sample
 from loraworks.grading.scorers import arguments_for, guarded, unreadable_row
 from loraworks.grading.templates import NotInSample
@@ -28,7 +28,7 @@ _LOGGED_FAILURES = 5
 class GraderRunner:
     """Runs one grader. Making it loads the grader, so that one that cannot work is refused before training.
 
-    Its processes end when it is closed or garbage collected.
+    A grading model's weights are loaded later. Its processes end when it is closed or garbage collected.
     """
 
     def __init__(
@@ -48,19 +48,15 @@ class GraderRunner:
         self._formula: Formula | None = None
         if isinstance(self.grader, graders.MultiGrader):
             self._formula = parse_formula(self.grader.calculate_output, self.grader.graders)
-        with ExitStack() as on_error:
-            on_error.callback(self.close)
-            for process in self._parts.processes:
-                process.start(context.poll)
-            on_error.pop_all()
+        self._parts.load_scorers(context.poll)
+
+    def load_judges(self, poll: Poll) -> None:
+        """Load the grading models now, to find their faults early. Otherwise the first answer loads them."""
+        self._parts.load_judges(poll)
 
     def check_rows(self, rows: Iterable[tuple[str, Item]]) -> None:
         """Given each row's place and columns, refuse the first that lacks what the grader reads."""
-        for place, item in rows:
-            try:
-                check_row(self.grader, item)
-            except RowError as error:
-                raise DataError(encodable(f"{place}: {error}"), self._param) from None
+        check_rows(self.grader, rows, self._param)
 
     def grade(self, answers: Sequence[tuple[Item, Sample]], poll: Poll = lambda: None) -> list[Grade]:
         """Return each answer's grade, or raise `GraderError` if too many of the latest have failed.
@@ -126,8 +122,7 @@ class GraderRunner:
 
     def close(self) -> None:
         """End its processes. If it is used again, they start again."""
-        for process in self._parts.processes:
-            process.close()
+        self._parts.close()
 
     def __enter__(self) -> Self:
         return self

@@ -24,6 +24,12 @@ from loraworks.spec import Spec
 _MICRO_BATCH_TOKENS = 1024
 
 
+def process_rank() -> int | None:
+    """Return this process's rank, or None if the job has only one process."""
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if has_ranks else None
+
+
 class TextModel:
     """A language model with its adapter, its heads and the forward path (plain or fast) that runs it."""
 
@@ -126,7 +132,7 @@ class TextModel:
             for prompt, limit in zip(prompts, limits, strict=True)
         }
         # Ranks that share a sharded model must make the same forward passes, so none may retry by itself.
-        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        has_ranks = process_rank() is not None
         self.on_batch()
         on_step = (lambda: None) if has_ranks else self.on_batch
         with self.plain.autocast():

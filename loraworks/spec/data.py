@@ -33,7 +33,7 @@ from loraworks.spec.objectives import OBJECTIVES, ObjectiveName, Rows, objective
 from loraworks.spec.tags import Tag
 from loraworks.spec.template_kwargs import TemplateKwargs
 
-_OF_A_PROMPT = set("prompt input passage choices system history messages tools train_if skip_if".split())
+PROMPT_COLUMNS = set("prompt input passage choices system history messages tools train_if skip_if".split())
 
 
 class Filter(SettingsGroup):
@@ -285,7 +285,7 @@ class DataSpec(SettingsGroup):
             if self.differs(name) and getattr(self, name) != 0:
                 raise FieldError(name, "cannot go with GRPO, which trains only the answers that it samples.")
         for columns in filter(None, (dataset.columns or self.columns for dataset in self.all_datasets())):
-            for part in columns.model_dump(exclude_none=True, exclude=_OF_A_PROMPT):
+            for part in columns.model_dump(exclude_none=True, exclude=PROMPT_COLUMNS):
                 raise FieldError(
                     f"columns.{part}",
                     "cannot go with GRPO, which reads only prompts. Leave it out. The grader can read any "

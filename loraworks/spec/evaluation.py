@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, GetJsonSchemaHandler, model_validator
 
 from loraworks.spec.columns import Columns
-from loraworks.spec.data import Dataset
+from loraworks.spec.data import PROMPT_COLUMNS, Dataset
 from loraworks.spec.fields import Column, Count, FieldError, Label, Name, NonNegative, SettingsGroup, UploadId
+from loraworks.spec.graders import Grader
 from loraworks.spec.patterns import Pattern
 
 
@@ -20,7 +21,7 @@ class ForKinds:
         return handler(schema) | {"x-only-with": {"kind": list(self.kinds)}}
 
 
-_ON_A_FILE = ForKinds("perplexity", "exact_match", "tool_call", "multiple_choice", "classification")
+_ON_A_FILE = ForKinds("perplexity", "exact_match", "tool_call", "multiple_choice", "classification", "grader")
 
 
 class EarlyStopping(SettingsGroup):
@@ -37,9 +38,11 @@ class Evaluation(SettingsGroup):
 
     name: Label | None = None
     """The evaluation's name in the report. It defaults to its `kind`."""
-    kind: Literal["perplexity", "exact_match", "tool_call", "multiple_choice", "classification", "harness"]
-    """What is measured. `classification` and `multiple_choice` give an accuracy, and `exact_match` the share
-    of right answers."""
+    kind: Literal[
+        "perplexity", "exact_match", "tool_call", "multiple_choice", "classification", "grader", "harness"
+    ]
+    """What is measured. `classification` and `multiple_choice` give an accuracy, `exact_match` the share of
+    right answers, and `grader` a mean reward."""
     path: Annotated[Name | None, _ON_A_FILE] = None
     """The file, archive or folder to evaluate on."""
     id: Annotated[UploadId | None, _ON_A_FILE] = None
@@ -51,8 +54,10 @@ class Evaluation(SettingsGroup):
     answer_pattern: Annotated[Pattern | None, ForKinds("exact_match")] = None
     """A regular expression that extracts the final answer. Its last match is compared, or that match's first
     group if it has one."""
-    max_new_tokens: Annotated[Count, Field(le=32_768), ForKinds("exact_match", "tool_call")] = 256
+    max_new_tokens: Annotated[Count, Field(le=32_768), ForKinds("exact_match", "tool_call", "grader")] = 256
     """The most tokens that the model may generate for one answer."""
+    grader: Annotated[Grader | None, ForKinds("grader")] = None
+    """The [grader](graders.md) that scores each answer. It defaults to the job's."""
     choices_column: Annotated[Column, ForKinds("multiple_choice")] = "choices"
     """The column that lists the possible answers. A row's answer may be the text of a choice, its letter, or
     its index from 0."""
@@ -70,6 +75,11 @@ class Evaluation(SettingsGroup):
             limits = [mark.kinds for mark in field.metadata if isinstance(mark, ForKinds)]
             if limits and self.kind not in limits[0] and self.differs(name):
                 raise FieldError(name, f"does not apply to the kind {self.kind}. Leave it out.")
+        if self.kind == "grader" and self.columns:
+            for part in self.columns.model_dump(exclude_none=True, exclude=PROMPT_COLUMNS):
+                raise FieldError(
+                    f"columns.{part}", "is no part of a prompt. A grader reads it as {{item.NAME}}."
+                )
         if self.kind == "harness" and not self.tasks:
             raise FieldError("tasks", "is missing. Name the harness's tasks, such as [arc_easy].")
         if self.kind != "harness" and (self.path is None) == (self.id is None):

@@ -348,6 +348,10 @@ class Spec(ImageSpec):
                     f"evaluations.{index}.columns.label",
                     "is only for training with KTO. To evaluate on the good answers, use columns.train_if.",
                 )
+            if evaluation.kind == "grader" and not (evaluation.grader or self.grader):
+                raise FieldError(
+                    f"evaluations.{index}.grader", "is missing, and the job has no grader to use."
+                )
         if self.heads:  # an encoder may yet get one from its data
             self._check_uses_of_heads()
         return self
@@ -379,7 +383,17 @@ class Spec(ImageSpec):
 
     def graders(self) -> dict[str, Grader]:
         """Return the graders of training and of the evaluations, each by the setting that holds it."""
-        return {"grader": self.grader} if self.grader else {}
+        return ({"grader": self.grader} if self.grader else {}) | self.graders_of_evaluations()
+
+    def graders_of_evaluations(self) -> dict[str, Grader]:
+        return dict(self.grader_of(each) for each in self.evaluations if each.kind == "grader")
+
+    def grader_of(self, evaluation: Evaluation) -> tuple[str, Grader]:
+        """Return the setting that holds a `grader` evaluation's grader, and that grader."""
+        if evaluation.grader:
+            return f"evaluations.{self.evaluations.index(evaluation)}.grader", evaluation.grader
+        assert self.grader
+        return "grader", self.grader
 
     def scores_choices(self) -> bool:
         return any(evaluation.kind == "multiple_choice" for evaluation in self.evaluations)

@@ -19,6 +19,7 @@ from loraworks.fast.layers import join_weights
 from loraworks.fast.path import joins_projections
 from loraworks.formats.checkpoint import RunIdentity
 from loraworks.formats.provenance import BaseModelVersion, Origin
+from loraworks.grading.parts import GraderContext
 from loraworks.grading.runner import GraderRunner
 from loraworks.hub.fingerprint import what_changed
 from loraworks.hub.vocabulary import load_vocabulary
@@ -73,7 +74,8 @@ class TextTaskBuilder(TaskBuilder):
         self.training_examples, self.held_out = len(data.train), data.held_out.tolist()
         self.mean_length = mean_length(self.spec, data)
         self.notes += notes_on_prompts(self.spec, data)
-        self._grader = GraderRunner(spec.grader) if spec.grader else None
+        context = GraderContext(spec.device, uploads)
+        self._grader = GraderRunner(spec.grader, context=context) if spec.grader else None
         if self._grader:
             prompts = (data.example(number).extras for number in self._used_examples())
             self._grader.check_rows((extras["place"], extras["item"]) for extras in prompts)
@@ -88,6 +90,8 @@ class TextTaskBuilder(TaskBuilder):
     def fill_cache(
         self, spec: ResolvedSpec, meter: MemoryMeter, ranks: Ranks, check_stop: Callable[[], None]
     ) -> None:
+        # Only the first rank grades. Ranks meet in `check_stop`, so it cannot call that alone.
+        ranks.broadcast(partial(self._load_judges, check_stop if ranks.size == 1 else lambda: None))
         if not spec.teacher_model:
             return
         teacher = TeacherPass(spec, self.data, self._used_examples(), meter, ranks, check_stop)
@@ -98,6 +102,11 @@ class TextTaskBuilder(TaskBuilder):
             ]
         else:
             teacher.fill_cache()
+
+    def _load_judges(self, poll: Callable[[], None]) -> None:
+        self._comparison.try_judges(poll)
+        if self._grader:
+            self._grader.load_judges(poll)
 
     def longest_activations(
         self, spec: Spec, dtype: torch.dtype, tiled: bool = False

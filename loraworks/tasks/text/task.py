@@ -58,6 +58,7 @@ def text_task(
             notes.extend(grader.notes())
             grader.close()
         fields: dict[str, Any] = {**vars(comparison.run(model, progress, folder))}
+        notes.extend(comparison.notes_on_failures())
         for objective in loss.objectives:
             fields |= objective.report_fields()
         if baselines := commonest_label_accuracy(data, model.heads):
