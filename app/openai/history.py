@@ -13,7 +13,7 @@ from typing import Any
 
 from app.context import Context
 from app.inference.models import tuned_name
-from app.openai.result_files import TOKEN_ACCURACY
+from app.openai.result_files import REWARDS, TOKEN_ACCURACY
 from app.openai.schemas import JobCheckpoint, JobEvent
 from app.openai_base import Listing
 from app.projects.lines import blocks
@@ -32,6 +32,7 @@ _EVENT_METRICS = {
     "train_mean_token_accuracy": TOKEN_ACCURACY,
     "full_valid_loss": "eval_loss",
     "full_valid_mean_token_accuracy": f"eval_{TOKEN_ACCURACY}",
+    **REWARDS,
 }
 _ENDINGS = {
     "completed": "The job has successfully completed",
@@ -95,6 +96,8 @@ def _last_lines(chunks: Iterator[bytes], steps: int, count: int) -> tuple[float,
 
 def _step(line: dict[str, Any], total: int | None) -> dict[str, Any]:
     losses = {"training loss": line["loss"], "full validation loss": line.get("eval_loss")}
+    if "reward" in line:
+        losses = {"train_reward": line["reward"], "valid_reward": line.get("eval_reward")}
     told = ", ".join(f"{name}={loss:.2f}" for name, loss in losses.items() if loss is not None)
     data = {theirs: line[ours] for theirs, ours in _EVENT_METRICS.items() if ours in line}
     return {

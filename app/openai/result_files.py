@@ -14,6 +14,7 @@ from loraworks.formats import outputs
 
 NAME = "step_metrics.csv"
 TOKEN_ACCURACY = "accuracy/next_token"
+REWARDS = {"train_reward_mean": "reward", "valid_reward_mean": "eval_reward"}  # of a reinforcement job
 
 _PREFIX = "file-metrics-"
 _COLUMNS = {
@@ -45,7 +46,7 @@ def content(context: Context, project: ProjectRow) -> Iterator[bytes]:
     metrics = curves.table_of(blocks(chunks))
     columns = {
         theirs: metrics[ours] if ours in metrics.column_names else pa.nulls(len(metrics))
-        for theirs, ours in _COLUMNS.items()
+        for theirs, ours in (_COLUMNS | (REWARDS if "reward" in metrics.column_names else {})).items()
     }
     parts = curves.as_csv(pa.table(columns))
     yield next(parts).replace(b'"', b"")  # OpenAI's headings have no quotes, and the cells are numbers

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from app.openai_base import Body
 from loraworks.spec.fields import AutoCount, FieldError, Name, Positive, Whole, expect
+from loraworks.spec.graders import Grader
 
 _AutoNumber = Annotated[Literal["auto"] | Positive, expect('"auto" or a number above 0')]
 _Metadata = Annotated[
@@ -27,6 +28,18 @@ class DpoHyperparameters(Hyperparameters):
     beta: _AutoNumber = "auto"
 
 
+class ReinforcementHyperparameters(Hyperparameters):
+    neutral: ClassVar = {"eval_samples": "auto", "reasoning_effort": "default"}
+    advice: ClassVar = {
+        "eval_samples": "Every row of the validation_file is graded. Leave it out.",
+        "reasoning_effort": 'Limit an answer with extra_body={"max_completion_tokens": 512} instead.',
+    }
+
+    compute_multiplier: _AutoNumber = "auto"
+    """Multiplies the 8 answers that are sampled for each prompt."""
+    eval_interval: AutoCount = "auto"
+
+
 class Supervised(Body):
     hyperparameters: Hyperparameters = Hyperparameters()
 
@@ -35,16 +48,32 @@ class Dpo(Body):
     hyperparameters: DpoHyperparameters = DpoHyperparameters()
 
 
+class Reinforcement(Body):
+    advice: ClassVar = {
+        "response_format": "Answers are sampled freely. Ask for JSON in the prompts, and reward it with a "
+        "json_schema grader."
+    }
+
+    grader: Grader
+    hyperparameters: ReinforcementHyperparameters = ReinforcementHyperparameters()
+
+
 class Method(Body):
-    type: Annotated[Literal["supervised", "dpo"], expect('"supervised" or "dpo", as no other is supported')]
+    type: Literal["supervised", "dpo", "reinforcement"]
     supervised: Supervised | None = None
     dpo: Dpo | None = None
+    reinforcement: Reinforcement | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for other in self.model_fields_set - {"type", self.type}:
             raise FieldError(other, f'does not apply to the type "{self.type}". Leave it out.')
+        if self.type == "reinforcement" and not self.reinforcement:
+            raise FieldError("reinforcement", "is required, with the grader that gives the rewards.")
         return self
+
+    def group(self) -> Supervised | Dpo | Reinforcement | None:
+        return self.supervised or self.dpo or self.reinforcement
 
 
 class JobRequest(Body):
@@ -69,12 +98,12 @@ class JobRequest(Body):
     def _check(self) -> Self:
         if "integrations" in (self.model_extra or {}):
             raise FieldError("integrations", 'is not supported. Send extra_body={"report_to": ["wandb"]}.')
-        if self.hyperparameters and self.method and (self.method.supervised or self.method.dpo):
+        if self.hyperparameters and self.method and self.method.group():
             raise FieldError("hyperparameters", "and those under method cannot go together. Keep one.")
         return self
 
     def settings(self) -> Hyperparameters:
-        group = self.method and (self.method.supervised or self.method.dpo)
+        group = self.method and self.method.group()
         return group.hyperparameters if group else self.hyperparameters or Hyperparameters()
 
 

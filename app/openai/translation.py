@@ -9,6 +9,7 @@ from app import checkers
 from app.context import Context
 from app.inference import models
 from app.openai import result_files
+from app.openai.graders import as_openai_has_it
 from app.openai.schemas import FineTuningJob, JobRequest
 from app.projects.checks import small_enough_to_check
 from app.store import inputs
@@ -19,8 +20,10 @@ from loraworks.errors import DataError, InputError, ModelError, SpecError
 from loraworks.ipc.checks import FirstRowRequest
 from loraworks.ipc.job_kinds import TRAIN
 from loraworks.spec import Spec
+from loraworks.spec.job import MAX_GENERATIONS
 
 _BASE_LEARNING_RATE = 2e-4  # the learning rate at a multiplier of 1
+_BASE_GENERATIONS = 8  # the answers to each prompt at a compute_multiplier of 1
 _OPENAI_MODELS = re.compile(r"(gpt-[3-9]|o[1-9]\b|babbage-|davinci-)[\w.-]*")
 _OPENAI_NAMES = {
     "base_model": "model",
@@ -31,13 +34,17 @@ _OPENAI_NAMES = {
     "learning_rate": "learning_rate_multiplier",
     "dpo_beta": "beta",
     "method": "training_method",
+    "grader": "method.reinforcement.grader",
+    "num_generations": "compute_multiplier",
+    "eval_steps": "eval_interval",
 }
 _STATUSES = {"created": "validating_files", "paused": "queued", "completed": "succeeded"}
 
 
 def spec_of(context: Context, request: JobRequest) -> Spec:
     tuning, own = request.settings().model_dump(), request.model_extra or {}
-    multiplier = tuning["learning_rate_multiplier"]
+    multiplier, compute = tuning["learning_rate_multiplier"], tuning.get("compute_multiplier", "auto")
+    reinforcement = request.method.reinforcement if request.method else None
     theirs = _start(context, request.model) | {
         "dataset_id": request.training_file,
         "eval_dataset_id": request.validation_file,
@@ -47,6 +54,9 @@ def spec_of(context: Context, request: JobRequest) -> Spec:
         "batch_size": tuning["batch_size"],
         "learning_rate": None if multiplier == "auto" else multiplier * _BASE_LEARNING_RATE,
         "dpo_beta": tuning.get("beta"),
+        "grader": reinforcement and reinforcement.grader,
+        "num_generations": None if compute == "auto" else _generations(compute),
+        "eval_steps": tuning.get("eval_interval"),
     }
     theirs = {name: value for name, value in theirs.items() if value not in (None, "auto")}
     for name, other in ({name: name for name in theirs} | {"max_steps": "num_epochs"}).items():
@@ -59,6 +69,17 @@ def spec_of(context: Context, request: JobRequest) -> Spec:
     settings = {"name": request.suffix} | objective | theirs | own
     # OpenAI trains on the whole file, unless something here asks for a held-out share.
     return Spec.parse(settings if Spec.parse(settings).needs_held_out() else {"eval_fraction": 0} | settings)
+
+
+def _generations(multiplier: float) -> int:
+    if not 2 <= (count := round(multiplier * _BASE_GENERATIONS)) <= MAX_GENERATIONS:
+        raise SpecError(
+            f"compute_multiplier should be from {2 / _BASE_GENERATIONS:g} to "
+            f"{MAX_GENERATIONS / _BASE_GENERATIONS:g}, as it multiplies the {_BASE_GENERATIONS} answers to "
+            "each prompt.",
+            "compute_multiplier",
+        )
+    return count
 
 
 def _start(context: Context, name: str) -> dict[str, Any]:
@@ -80,6 +101,10 @@ def _start(context: Context, name: str) -> dict[str, Any]:
 def method_of(context: Context, request: JobRequest, spec: Spec) -> str | None:
     """Return the method that the first row implies, and refuse a request that asks for another."""
     asked, found = request.method.type if request.method else None, None
+    if spec.grader:  # any row can be a prompt
+        if asked not in (None, "reinforcement"):
+            raise SpecError(f'method.type is "{asked}", but a grader is for "reinforcement".', "method.type")
+        return "reinforcement"
     # Any fault in the data is for the project's own check to report.
     with suppress(InputError), scratch_folder(context.settings.home) as scratch:
         with context.database.read() as session:
@@ -96,8 +121,9 @@ def method_of(context: Context, request: JobRequest, spec: Spec) -> str | None:
 
 def with_openai_names(error: InputError) -> InputError:
     """Reword an error about one of our settings, so that it names OpenAI's parameter."""
-    if theirs := _OPENAI_NAMES.get(ours := error.param or ""):
-        return type(error)(re.sub(f"^{ours} ", f"{theirs} ", error.message), theirs)
+    ours, dot, inside = (error.param or "").partition(".")
+    if theirs := _OPENAI_NAMES.get(ours):
+        return type(error)(re.sub(f"^{ours}(?=[ .])", theirs, error.message), theirs + dot + inside)
     return error
 
 
@@ -119,10 +145,21 @@ def _hyperparameters(project: ProjectRow) -> dict[str, Any]:
     }
 
 
+def _method_settings(kind: str, spec: dict[str, Any], tuning: dict[str, Any]) -> dict[str, Any]:
+    if kind == "dpo":
+        return {"hyperparameters": tuning | {"beta": spec["dpo_beta"]}}
+    if kind != "reinforcement" or not spec.get("grader"):
+        return {"hyperparameters": tuning}
+    own = {
+        "compute_multiplier": spec["num_generations"] / _BASE_GENERATIONS,
+        "eval_interval": spec["eval_steps"],
+    }
+    return {"hyperparameters": tuning | own, "grader": as_openai_has_it(spec["grader"])}
+
+
 def job_of(project: ProjectRow) -> FineTuningJob:
     spec, job, labels, status = project.spec, project.job, project.labels, status_of(project)
     summary, tuning, kind = summary_of(project), _hyperparameters(project), labels.get("method")
-    beta = {"beta": spec["dpo_beta"]} if kind == "dpo" else {}
     left = job.progress.get("eta_seconds") if status == "running" else None
     shown = {
         "id": project.id,
@@ -135,7 +172,7 @@ def job_of(project: ProjectRow) -> FineTuningJob:
         "validation_file": spec["eval_dataset_id"] or spec["eval_dataset_path"],
         "result_files": [result_files.id_of(project)] if status == "succeeded" else [],
         "hyperparameters": tuning,
-        "method": kind and {"type": kind, kind: {"hyperparameters": tuning | beta}},
+        "method": kind and {"type": kind, kind: _method_settings(kind, spec, tuning)},
         "seed": spec["seed"],
         "metadata": labels.get("metadata"),
         "user_provided_suffix": labels.get("suffix"),

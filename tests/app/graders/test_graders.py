@@ -1,11 +1,13 @@
 """Graders in a real service: through the client, the command line and OpenAI's own client."""
 
+import io
 import json
 
 import openai
 import pytest
 
 import loraworks
+from tests.support import tiny
 from tests.support.service import Service, refusal
 
 pytestmark = [pytest.mark.serving, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -112,3 +114,57 @@ def test_a_projects_model_grades_for_its_owner_alone(service, stock, settings, j
     assert "There is no model" in refusal(other.post("/graders/run", json=body), 404)["message"]
     refused = refusal(other.post("/projects", json=settings | {"grader": judged_by(judge)}), 422)
     assert refused["param"] == "grader.model"
+
+
+def test_openais_client_runs_reinforcement_fine_tuning(service, stock, llama, judge):
+    rows = [{"messages": row["messages"][:1], "gold": "tea dog"} for row in tiny.conversations(4)]
+    content = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    file = stock.files.create(file=io.BytesIO(content), purpose="fine-tune").id
+    close = EQUAL | {"type": "text_similarity", "evaluation_metric": "fuzzy_match"}
+    close = {k: v for k, v in close.items() if k != "operation"} | {"input": "{{sample.output_text}}"}
+
+    def create(grader, **tuning):
+        tuning = {"n_epochs": 1, "batch_size": 2, "compute_multiplier": 0.5, "eval_interval": 1} | tuning
+        exam = {"kind": "grader", "id": file, "max_new_tokens": 4, "grader": judged_by(judge)}
+        return stock.fine_tuning.jobs.create(
+            model=llama,
+            training_file=file,
+            validation_file=file,
+            method={"type": "reinforcement", "reinforcement": {"grader": grader, "hyperparameters": tuning}},
+            extra_body={
+                "max_completion_tokens": 6,
+                "device": "cpu",
+                "mixed_precision": "no",
+                "evaluations": [exam],
+            },
+        )
+
+    for param, grader, tuning in [
+        ("method.reinforcement.grader", close, {}),  # the rows have no column `city`
+        ("method.reinforcement.grader.source", LENGTH | {"source": "..."}, {}),
+        ("method.reinforcement.hyperparameters.reasoning_effort", close, {"reasoning_effort": "high"}),
+        ("compute_multiplier", close, {"compute_multiplier": 0.1}),
+    ]:
+        with pytest.raises(openai.BadRequestError) as refused:
+            create(grader, **tuning)
+        assert refused.value.param == param, refused.value.body
+
+    job = create(grader := close | {"reference": "{{item.gold}}"}, reasoning_effort="default")
+    service.wait(job.id, "completed")
+    done, output = stock.fine_tuning.jobs.retrieve(job.id), service.output(job.id)
+    method = done.method.reinforcement
+    assert (done.status, method.grader.to_dict(), method.hyperparameters.compute_multiplier) == (
+        "succeeded",
+        grader,
+        0.5,
+    )
+    events = [e.data for e in stock.fine_tuning.jobs.list_events(job.id) if e.type == "metrics"]
+    lines = tiny.read_jsonl(output / "metrics.jsonl")[::-1]
+    assert len(lines) == 2 and all(0 < line["reward"] < 1 for line in lines)
+    assert [(e["train_reward_mean"], e["valid_reward_mean"]) for e in events] == [
+        (line["reward"], line["eval_reward"]) for line in lines
+    ]
+    assert "train_reward_mean" in stock.files.content(done.result_files[0]).text
+    # The worker fetched the other project, and the job loaded it as the evaluation's judge.
+    judged = tiny.read_jsonl(output / "evaluations" / "grader.jsonl")
+    assert len(judged) == 4 and all(row["reason"].startswith("The model replied") for row in judged)

@@ -230,7 +230,7 @@ def test_files_are_uploads(service):
 @pytest.mark.parametrize(
     ("param", "changes"),
     [
-        ("method.type", {"method": {"type": "reinforcement"}}),
+        ("method.reinforcement", {"method": {"type": "reinforcement"}}),
         ("method.type", {"method": {"type": "dpo"}}),
         ("method.dpo", {"method": {"type": "supervised", "dpo": {"hyperparameters": {"beta": 1}}}}),
         ("integrations", {"integrations": [{"type": "wandb", "wandb": {"project": "p"}}]}),
