@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from loraworks.system.sizes import KIB, format_size
-from loraworks.system.strict_json import strict_json
+from loraworks.system.sizes import KIB
+from loraworks.system.strict_json import check_json_size
 
 _MAX_BYTES, _MAX_NESTING = 128 * KIB, 64
 
@@ -17,12 +17,7 @@ def _within_limits(schema: dict[str, Any]) -> dict[str, Any]:
         level = [item for items in inside for item in items if isinstance(item, dict | list)]
     if level:
         raise ValueError(f"should be nested at most {_MAX_NESTING} deep")
-    try:
-        size = len(strict_json(schema))
-    except ValueError:
-        raise ValueError("should have only finite numbers and valid Unicode") from None
-    if size > _MAX_BYTES:
-        raise ValueError(f"should be at most {format_size(_MAX_BYTES)} of JSON")
+    check_json_size(schema, _MAX_BYTES)
     return schema
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, JsonValue
 
-from loraworks.system.strict_json import strict_json
+from loraworks.system.strict_json import check_json_size
 
 _MAX_BYTES = 2**20
 _RESERVED = ("messages", "tools", "add_generation_prompt")
@@ -17,12 +17,7 @@ def check_template_kwargs(kwargs: dict[str, JsonValue]) -> dict[str, JsonValue]:
             raise ValueError(f'should have names such as enable_thinking, and "{name[:40]}" is not one')
         if name in _RESERVED or name.endswith("_token"):
             raise ValueError(f"should not set {name[:40]}, which comes from the data or the tokenizer")
-    try:
-        size = len(strict_json(kwargs))
-    except ValueError:
-        raise ValueError("should hold only values that JSON can express") from None
-    if size > _MAX_BYTES:
-        raise ValueError(f"should take at most {_MAX_BYTES:,} bytes as JSON")
+    check_json_size(kwargs, _MAX_BYTES)
     return kwargs
 
 
