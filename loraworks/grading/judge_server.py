@@ -1,8 +1,10 @@
 """Grading models on the operator's server, which has OpenAI's chat API. No request can name a server."""
 
 import os
+import ssl
 import time
 from collections.abc import Sequence
+from functools import cache
 
 from loraworks.grading.isolation import on_thread, results_within
 from loraworks.grading.judges import Question, Reply
@@ -13,8 +15,17 @@ _RETRY_SECONDS = (0.5, 2, 8)
 
 
 def ask_server(grader: ScoreModelGrader, questions: Sequence[Question], poll: Poll) -> list[Reply | Grade]:
+    _tls_context()  # before the threads, each of which would make one
     replies = [on_thread(_ask, grader, question) for question in questions]
     return results_within(replies, grader.timeout_seconds, poll)
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """httpx would otherwise read every trusted certificate again for each request."""
+    import httpx
+
+    return httpx.create_ssl_context()
 
 
 def _ask(grader: ScoreModelGrader, question: Question) -> Reply | Grade:
@@ -27,7 +38,9 @@ def _ask(grader: ScoreModelGrader, question: Question) -> Reply | Grade:
     deadline = time.monotonic() + grader.timeout_seconds
     for pause in (*_RETRY_SECONDS, None):
         try:
-            response = httpx.post(url, json=body, headers=headers, timeout=grader.timeout_seconds)
+            response = httpx.post(
+                url, json=body, headers=headers, timeout=grader.timeout_seconds, verify=_tls_context()
+            )
         except httpx.TimeoutException:
             return Grade.late(grader.timeout_seconds)
         except (httpx.HTTPError, httpx.InvalidURL) as error:

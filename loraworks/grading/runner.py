@@ -48,6 +48,9 @@ class GraderRunner:
         self._formula: Formula | None = None
         if isinstance(self.grader, graders.MultiGrader):
             self._formula = parse_formula(self.grader.calculate_output, self.grader.graders)
+        # One slow moment of a grading model times a whole batch out, which must not end the job.
+        has_judge = any(isinstance(each, graders.ScoreModelGrader) for each in self.grader.parts().values())
+        self._max_timeouts = _MAX_FAILURES if has_judge else _MAX_TIMEOUTS
         self._parts.load_scorers(context.poll)
 
     def load_judges(self, poll: Poll) -> None:
@@ -106,11 +109,14 @@ class GraderRunner:
         if self.failures <= _LOGGED_FAILURES:
             log.warning("%s That answer's reward is 0.", grade.error)
         failures = sum(bool(each.error) for each in self._latest)
-        if failures >= _MAX_FAILURES or sum(each.timed_out for each in self._latest) >= _MAX_TIMEOUTS:
+        if failures >= _MAX_FAILURES or sum(each.timed_out for each in self._latest) >= self._max_timeouts:
             self.close()
+            advice = (
+                "Make it faster or raise any timeout_seconds" if grade.timed_out else "Correct the grader"
+            )
             raise GraderError(
                 f"{grade.error} Grading has failed on {failures} of the last {len(self._latest)} answers. "
-                "Correct the grader, and try it on one answer with `loraworks grade`.",
+                f"{advice}, and try it on one answer with `loraworks grade`.",
                 self._param,
             )
         return grade

@@ -81,9 +81,9 @@ def test_the_operators_server_is_asked_and_its_scores_are_clipped(server):
     assert body["response_format"]["json_schema"]["schema"]["required"] == ["reasoning", "result"]
 
 
-def test_a_server_that_hangs_is_given_up(server):
-    (grade,) = grades(runner_of("judge:8b", timeout_seconds=0.2), "hang")
-    assert grade.timed_out and "did not finish within 0.2 seconds" in grade.error
+def test_a_server_that_hangs_on_one_batch_does_not_end_the_job(server):
+    found = grades(runner_of("judge:8b", timeout_seconds=0.2), *["hang"] * 16)
+    assert all(grade.timed_out and "did not finish within 0.2 seconds" in grade.error for grade in found)
 
 
 def test_a_judges_folder_must_be_inside_the_data_roots(server, tmp_path):
