@@ -248,6 +248,11 @@ def _delete_rows(context: Context, project_id: str) -> None:
                 f"The project {dependent} starts from this one's adapter, and may still train. "
                 "Delete that first."
             )
+        if judged := inputs.job_judged_by(session, project):
+            raise ConflictError(
+                f"{judged.name or judged.project_id} is {judged.state}, and its grader uses this project's "
+                "model. Wait until it has ended, or cancel it."
+            )
         for job in jobs.follow_ups(session, project.id, locked=True):
             if job.state == "running":
                 raise ConflictError(

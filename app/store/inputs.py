@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from sqlalchemy import select
+from sqlalchemy import Text, cast, select
 from sqlalchemy.orm import Session
 
 from app.store import layout
@@ -109,6 +109,16 @@ def judge_projects(
             continue
         raise SpecError(f'{param} "{judge.model[:200]}" {problem}', param)
     return list(found.values())
+
+
+def job_judged_by(session: Session, project: ProjectRow) -> JobRow | None:
+    """Return a job that is under way and has this project's model as a grader's judge, if there is one."""
+    under_way = JobRow.state.in_(("queued", "running", "paused"))
+    for job in session.scalars(select(JobRow).where(under_way, cast(JobRow.spec, Text).contains(project.id))):
+        judges = judges_in(graders_of(Spec.parse(job.spec), job.job_kind))
+        if any((name := PROJECT_MODEL.fullmatch(each.model)) and name[1] == project.id for _, each in judges):
+            return job
+    return None
 
 
 def source_of(session: Session, job: JobRow, spec: Spec) -> ProjectRow | None:
