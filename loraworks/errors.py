@@ -85,7 +85,7 @@ class TrainingError(LoraworksError):
 
 
 class GraderError(LoraworksError):
-    """A grader has failed on too many answers for the job to go on."""
+    """A grader has failed on too many answers for the job to go on, or its judge cannot be reached."""
 
     code = "grader_failed"
 

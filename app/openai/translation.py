@@ -21,10 +21,10 @@ from loraworks.ipc.checks import FirstRowRequest
 from loraworks.ipc.job_kinds import TRAIN
 from loraworks.spec import Spec
 from loraworks.spec.job import MAX_GENERATIONS
+from loraworks.spec.model_names import OPENAI_MODEL
 
 _BASE_LEARNING_RATE = 2e-4  # the learning rate at a multiplier of 1
 _BASE_GENERATIONS = 8  # the answers to each prompt at a compute_multiplier of 1
-_OPENAI_MODELS = re.compile(r"(gpt-[3-9]|o[1-9]\b|babbage-|davinci-)[\w.-]*")
 _OPENAI_NAMES = {
     "base_model": "model",
     "initial_project": "model",
@@ -68,7 +68,13 @@ def spec_of(context: Context, request: JobRequest) -> Spec:
     objective = {"objective": "sft"} if is_supervised and not own.keys() & {"teacher_model", "grader"} else {}
     settings = {"name": request.suffix} | objective | theirs | own
     # OpenAI trains on the whole file, unless something here asks for a held-out share.
-    return Spec.parse(settings if Spec.parse(settings).needs_held_out() else {"eval_fraction": 0} | settings)
+    spec = Spec.parse(settings if Spec.parse(settings).needs_held_out() else {"eval_fraction": 0} | settings)
+    if "eval_steps" in theirs and spec.eval_fraction == 0 and not spec.eval_dataset():
+        raise SpecError(
+            "eval_interval has no effect without a validation_file. Give one, or leave it out.",
+            "eval_interval",
+        )
+    return spec
 
 
 def _generations(multiplier: float) -> int:
@@ -83,7 +89,7 @@ def _generations(multiplier: float) -> int:
 
 
 def _start(context: Context, name: str) -> dict[str, Any]:
-    if _OPENAI_MODELS.fullmatch(name):
+    if OPENAI_MODEL.fullmatch(name):
         raise ModelError(
             f'model "{name}" is OpenAI\'s own, whose weights cannot be had. Name a hub id such as '
             "HuggingFaceTB/SmolLM2-135M-Instruct, or a folder on the server.",

@@ -75,10 +75,10 @@ class Comparison:
         return [each.runner for each in self._evaluations if isinstance(each, GradedEvaluation)]
 
     def try_judges(self, poll: Poll) -> None:
-        """Load and unload the evaluations' grading models, so that one that cannot load fails the run now."""
+        """Try the evaluations' grading models and unload them, so that a faulty one fails the run now."""
         for runner in self._runners():
             with runner:
-                runner.load_judges(poll)
+                runner.try_judges(poll)
 
     def notes_on_failures(self) -> list[str]:
         """After `run`, say how often each evaluation's grader has failed."""

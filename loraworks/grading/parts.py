@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from loraworks.errors import SpecError
+from loraworks.errors import GraderError, SpecError
 from loraworks.grading import functions, judges, messages
 from loraworks.grading.isolation import GraderProcess, grade_on_thread
 from loraworks.grading.judge_server import ask_server
 from loraworks.grading.samples import Grade, Poll
 from loraworks.grading.scorers import guarded, scorer_for
 from loraworks.spec import graders
-from loraworks.spec.model_names import PROJECT_MODEL, is_on_judge_server
+from loraworks.spec.model_names import OPENAI_MODEL, PROJECT_MODEL, is_on_judge_server
 from loraworks.spec.paths import default_home, exists
 
 # Grades several answers with one grader, given the arguments for each.
@@ -43,6 +43,7 @@ class Parts:
     def __init__(self, grader: graders.Grader, param: str, context: GraderContext) -> None:
         self._param, self._context = param, context
         self._judges: dict[str, GraderProcess] = {}
+        self._on_server: dict[str, graders.ScoreModelGrader] = {}
         self._in_child: dict[str, graders.SingleGrader] = {}
         self.by_key = {key: self._part(key, part) for key, part in grader.parts().items()}
         installed = {key: g for key, g in self._in_child.items() if isinstance(g, graders.PythonGrader)}
@@ -57,6 +58,16 @@ class Parts:
     def load_judges(self, poll: Poll) -> None:
         for process in self._judges.values():
             process.start(poll)
+
+    def try_server(self, poll: Poll) -> None:
+        for grader in self._on_server.values():
+            (reply,) = ask_server(grader, [judges.question_for(grader, ["Hello."] * len(grader.input))], poll)
+            if isinstance(reply, Grade) and not reply.timed_out:  # a slow server may still be starting
+                raise GraderError(
+                    f'The grader "{grader.title}" {reply.error}, so training has not begun. The operator can '
+                    f'check that address, LORAWORKS_JUDGE_API_KEY, and that it serves "{grader.model}".',
+                    self._param,
+                )
 
     def close(self) -> None:
         for process in (self._child, *self._judges.values()):
@@ -82,7 +93,14 @@ class Parts:
 
     def _judge_for(self, grader: graders.ScoreModelGrader) -> judges.Judge:
         if is_on_judge_server(grader.model):
+            self._on_server[grader.model] = grader
             return ask_server
+        if OPENAI_MODEL.fullmatch(grader.model) and not exists(Path(grader.model)):
+            raise SpecError(
+                f"The grader's model \"{grader.model}\" is one of OpenAI's. Name an open model, such as "
+                "Qwen/Qwen3-8B, or ask the operator to provide it in LORAWORKS_JUDGE_MODELS.",
+                self._param,
+            )
         if self._context.judge:
             return self._context.judge
         if grader.model not in self._judges:

@@ -57,6 +57,11 @@ class GraderRunner:
         """Load the grading models now, to find their faults early. Otherwise the first answer loads them."""
         self._parts.load_judges(poll)
 
+    def try_judges(self, poll: Poll) -> None:
+        """Before training, put one question to each judge on the operator's server, and load the others."""
+        self._parts.try_server(poll)
+        self.load_judges(poll)
+
     def check_rows(self, rows: Iterable[tuple[str, Item]]) -> None:
         """Given each row's place and columns, refuse the first that lacks what the grader reads."""
         check_rows(self.grader, rows, self._param)

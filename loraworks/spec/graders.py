@@ -35,6 +35,10 @@ from loraworks.spec.patterns import Pattern
 
 MAX_PARTS = 16
 
+_HINTS = {
+    "multi": " One multi grader cannot hold another.",
+    "label_model": " For label_model, use score_model, and ask it for 1 if the answer passes and 0 if not.",
+}
 _Timeout = Annotated[Positive, Field(le=600)]
 
 
@@ -297,8 +301,7 @@ def _of_its_type(classes: tuple[type[_Grader], ...], value: Any) -> Any:
         raise ValueError(f"should be a mapping of settings with a type, such as string_check{advice}")
     if not isinstance(name := value.get("type"), str) or name not in by_type:
         hint = did_you_mean(name[:60], by_type) if isinstance(name, str) else ""
-        hint = " One multi grader cannot hold another." if name == "multi" else hint
-        raise FieldError("type", f"should be one of {', '.join(by_type)}.{hint}")
+        raise FieldError("type", f"should be one of {', '.join(by_type)}.{_HINTS.get(str(name), hint)}")
     return by_type[name].model_validate({key: each for key, each in value.items() if each is not None})
 
 

@@ -5,6 +5,7 @@ import re
 
 # A service's project: its id, alone or in OpenAI's form, and then `:base` or a checkpoint's step.
 PROJECT_MODEL = re.compile(r"(?:ft:.*:)?(proj-[0-9a-f]+)(?::(base)|:ckpt-step-([0-9]{1,10}))?", re.DOTALL)
+OPENAI_MODEL = re.compile(r"(gpt-[3-9]|o[1-9]\b|babbage-|davinci-)[\w.-]*")
 
 
 def is_on_judge_server(model: str) -> bool:

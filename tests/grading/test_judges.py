@@ -7,13 +7,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from pydantic import TypeAdapter
 
-from loraworks import SpecError
+from loraworks import SpecError, train
+from loraworks.errors import GraderError
 from loraworks.grading.parts import GraderContext
 from loraworks.grading.runner import GraderRunner
 from loraworks.grading.samples import Sample
 from loraworks.spec import Spec
 from loraworks.spec.graders import Grader
 from loraworks.spec.paths import confine
+from tests.support import tiny
 
 MESSAGES = [{"role": "developer", "content": "Is it {{item.answer}}?"}, {"content": "{{sample.output_text}}"}]
 
@@ -42,7 +44,8 @@ class EchoingJudge(BaseHTTPRequestHandler):
         if answer == "hang":
             self.server.released.wait()
             return
-        self.send_response(401 if answer == "refuse" else 503 if answer == "2" and is_first else 200)
+        is_refused = answer == "refuse" or self.headers["Authorization"] != "Bearer secret"
+        self.send_response(401 if is_refused else 503 if answer == "2" and is_first else 200)
         self.end_headers()
         reply = {"choices": [{"message": {"content": answer}}], "usage": {"total_tokens": 9}}
         self.wfile.write(json.dumps(reply).encode())
@@ -84,6 +87,16 @@ def test_the_operators_server_is_asked_and_its_scores_are_clipped(server):
 def test_a_server_that_hangs_on_one_batch_does_not_end_the_job(server):
     found = grades(runner_of("judge:8b", timeout_seconds=0.2), *["hang"] * 16)
     assert all(grade.timed_out and "did not finish within 0.2 seconds" in grade.error for grade in found)
+
+
+def test_a_server_that_refuses_the_key_fails_the_job_before_training(server, settings, tmp_path, monkeypatch):
+    runner_of("judge:8b").try_judges(lambda: None)  # any reply will do, even one with no score
+    monkeypatch.setenv("LORAWORKS_JUDGE_API_KEY", "wrong")
+    exam = tiny.write_jsonl(tmp_path / "exam.jsonl", [{"prompt": "tea", "answer": "tea"}])
+    evaluation = {"kind": "grader", "path": exam, "grader": settings_of("judge:8b", name="taste")}
+    with pytest.raises(GraderError, match=r'"taste" got the HTTP status 401 .* training has not begun'):
+        train(settings | {"evaluations": [evaluation]}, tmp_path / "run")
+    assert len(server.requests) == 2
 
 
 def test_a_judges_folder_must_be_inside_the_data_roots(server, tmp_path):

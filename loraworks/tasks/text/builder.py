@@ -91,7 +91,7 @@ class TextTaskBuilder(TaskBuilder):
         self, spec: ResolvedSpec, meter: MemoryMeter, ranks: Ranks, check_stop: Callable[[], None]
     ) -> None:
         # Only the first rank grades. Ranks meet in `check_stop`, so it cannot call that alone.
-        ranks.broadcast(partial(self._load_judges, check_stop if ranks.size == 1 else lambda: None))
+        ranks.broadcast(partial(self._try_judges, check_stop if ranks.size == 1 else lambda: None))
         if not spec.teacher_model:
             return
         teacher = TeacherPass(spec, self.data, self._used_examples(), meter, ranks, check_stop)
@@ -103,10 +103,10 @@ class TextTaskBuilder(TaskBuilder):
         else:
             teacher.fill_cache()
 
-    def _load_judges(self, poll: Callable[[], None]) -> None:
+    def _try_judges(self, poll: Callable[[], None]) -> None:
         self._comparison.try_judges(poll)
         if self._grader:
-            self._grader.load_judges(poll)
+            self._grader.try_judges(poll)
 
     def longest_activations(
         self, spec: Spec, dtype: torch.dtype, tiled: bool = False

@@ -73,7 +73,10 @@ def test_the_client_and_the_command_try_a_grader_with_an_installed_part(service,
     assert (failed.status, failed.out) == (1, "reward: 0\n") and "ZeroDivisionError" in failed.err
 
 
-def test_openais_client_validates_and_runs_graders(stock):
+def test_openais_client_validates_and_runs_graders(service, stock):
+    # Its types give a multi grader only one part, which matters only to strict validation.
+    usual = openai.OpenAI(base_url=stock.base_url, api_key=service.key)
+    assert usual.fine_tuning.alpha.graders.validate(grader=BOTH).grader.calculate_output == "a + b / 100"
     graders = stock.fine_tuning.alpha.graders
     assert graders.validate(grader=EQUAL).grader.to_dict() == EQUAL
     ran = graders.run(grader=BOTH, model_sample='{"city": "Bergen"}', item={"city": "Oslo", "n": 1})
@@ -90,6 +93,8 @@ def test_openais_client_validates_and_runs_graders(stock):
         (LENGTH | {"name": "lenght"}, "grader", "not installed"),
         ({"type": "json_schema", "schema": {"required": 1}}, "grader", "invalid at $.required"),
         (judged_by("proj-123"), "grader.model", "is not a project's model"),
+        (judged_by("gpt-4.1-2025-04-14"), "grader", "is one of OpenAI's"),
+        ({"type": "label_model"}, "grader.type", "use score_model"),
         (judged_by("/etc"), "grader.model", "outside the data roots"),
         (judged_by("no/such/folder"), "grader.model", "neither a folder that exists"),
     ],
@@ -123,13 +128,13 @@ def test_openais_client_runs_reinforcement_fine_tuning(service, stock, llama, ju
     close = EQUAL | {"type": "text_similarity", "evaluation_metric": "fuzzy_match"}
     close = {k: v for k, v in close.items() if k != "operation"} | {"input": "{{sample.output_text}}"}
 
-    def create(grader, **tuning):
+    def create(grader, validation_file=file, **tuning):
         tuning = {"n_epochs": 1, "batch_size": 2, "compute_multiplier": 0.5, "eval_interval": 1} | tuning
         exam = {"kind": "grader", "id": file, "max_new_tokens": 4, "grader": judged_by(judge)}
         return stock.fine_tuning.jobs.create(
             model=llama,
             training_file=file,
-            validation_file=file,
+            validation_file=validation_file,
             method={"type": "reinforcement", "reinforcement": {"grader": grader, "hyperparameters": tuning}},
             extra_body={
                 "max_completion_tokens": 6,
@@ -144,12 +149,14 @@ def test_openais_client_runs_reinforcement_fine_tuning(service, stock, llama, ju
         ("method.reinforcement.grader.source", LENGTH | {"source": "..."}, {}),
         ("method.reinforcement.hyperparameters.reasoning_effort", close, {"reasoning_effort": "high"}),
         ("compute_multiplier", close, {"compute_multiplier": 0.1}),
+        ("eval_interval", close, {"validation_file": None}),
     ]:
         with pytest.raises(openai.BadRequestError) as refused:
             create(grader, **tuning)
         assert refused.value.param == param, refused.value.body
 
     job = create(grader := close | {"reference": "{{item.gold}}"}, reasoning_effort="default")
+    assert job.id in refusal(service.http.delete(f"/projects/{judge}"), 409)["message"]
     service.wait(job.id, "completed")
     done, output = stock.fine_tuning.jobs.retrieve(job.id), service.output(job.id)
     method = done.method.reinforcement
