@@ -17,6 +17,7 @@ from app.cli.options import AsJson, Config, Overrides, spec_from
 from loraworks.errors import ConflictError, InputError
 from loraworks.formats import outputs
 from loraworks.formats.report import RunReport, Verdict
+from loraworks.system.sizes import format_size
 from loraworks.system.terminal import plain, say
 
 cli = typer.Typer()
@@ -132,6 +133,20 @@ def status(
     if wait:
         client.progress(project, wait=wait)
     _show(client.get(project), as_json)
+
+
+@cli.command()
+def whoami(as_json: AsJson = False, url: Url = None, key: Key = None) -> None:
+    """Show whose key this is, and how much of its limits it is using."""
+    found = loraworks.Client(url, key).current_key()
+    if as_json:
+        return print(json.dumps(found, indent=2))
+    own = found["key"] or {"name": "The service has no keys.", "admin": False}
+    print(own["name"] + " (admin)" * own["admin"])
+    for name, shown in (("running_jobs", str), ("queued_jobs", str), ("stored_bytes", format_size)):
+        limit = "" if (most := own.get(f"max_{name}")) is None else f" of {shown(most)}"
+        print(f"{name}: {shown(found[name])}{limit}")
+    return print(f"max_priority: {'no limit' if (most := own.get('max_priority')) is None else most}")
 
 
 @cli.command()

@@ -11,12 +11,13 @@ from sqlalchemy.orm import Session
 from app import checkers
 from app.context import Context
 from app.datasets.uploads import ReceivedFile
+from app.datasets.uses import DatasetUse, uses_of
 from app.keys import limits
 from app.store import caches, cleanup, disk, inputs, layout
 from app.store.database import lock, now
 from app.store.idempotency import find_by_idempotency_key
 from app.store.scratch import scratch_folder
-from app.store.tables import DatasetRow, JobRow, ProjectDatasetRow, ProjectRow
+from app.store.tables import DatasetRow
 from loraworks.errors import (
     ConflictError,
     CrashError,
@@ -26,7 +27,7 @@ from loraworks.errors import (
     TooLargeError,
 )
 from loraworks.ipc.child import ChildProcess
-from loraworks.ipc.job_kinds import DATA_REPORT, PLAN, TRAIN
+from loraworks.ipc.job_kinds import DATA_REPORT, TRAIN
 from loraworks.ipc.messages import ErrorEvent, JobRequest, ResultEvent
 from loraworks.spec import Spec
 
@@ -94,25 +95,21 @@ def remove(context: Context, dataset_id: str) -> None:
 def _delete_row(context: Context, dataset_id: str) -> str:
     with context.database.write() as session:
         dataset = find(context, session, dataset_id, locked=True)
-        users = (
-            select(ProjectRow.id)
-            .join(ProjectDatasetRow)
-            .join(ProjectRow.job)
-            .where(ProjectDatasetRow.dataset_id == dataset_id)
-        )
-        if user := session.scalar(users.where(JobRow.state != "completed").limit(1)):
-            raise ConflictError(
-                f"The project {user} uses this dataset, and may still train on it. Delete that project first."
-            )
-        is_no_training = JobRow.kind.not_in((TRAIN.name, PLAN.name))
-        active = select(JobRow).where(JobRow.state.in_(("queued", "running")), is_no_training)
-        for job in session.scalars(active):
-            if any(file.id == dataset_id for file in inputs.files_of(Spec.parse(job.spec), job.job_kind)):
-                name = f"{job.name} of {job.project_id}" if job.name else job.project_id
-                raise ConflictError(f"The job {name} reads this dataset. Wait for it to end, or cancel it.")
+        if (use := next(uses_of(session, context.caller, dataset_id, limit=1), None)) and use.blocks_deletion:
+            raise ConflictError(_in_use(use))
         session.delete(dataset)
         cleanup.schedule(session, "dataset", dataset.sha256)
     return dataset.sha256
+
+
+def _in_use(use: DatasetUse) -> str:
+    if use.kind == TRAIN.name:
+        return (
+            f"The project {use.project_id} uses this dataset, and may still train on it. "
+            "Delete that project first."
+        )
+    name = f"{use.job_id} of {use.project_id}" if use.job_id else use.project_id
+    return f"The job {name} reads this dataset. Wait for it to end, or cancel it."
 
 
 def report(context: Context, spec: Spec) -> dict[str, Any]:

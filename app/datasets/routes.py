@@ -1,11 +1,11 @@
 """Routes for uploads and data reports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import select
 from starlette.concurrency import run_in_threadpool
 
@@ -23,7 +23,9 @@ from app.admission import (
 from app.context import Context, Service
 from app.datasets import logic, previews
 from app.datasets.uploads import receive_file
+from app.datasets.uses import DatasetUse, uses_of
 from app.guards import MULTIPART_ROOM
+from app.keys import logic as keys
 from app.responses import After, IdempotencyKey, Limit, Page
 from app.store import paging, tables
 from loraworks.formats.preview import Preview
@@ -62,6 +64,15 @@ class Upload(BaseModel):
     size_bytes: int
     sha256: str
     created_at: datetime
+    owner_name: str | None = Field(None, description="The key that uploaded it. Only an admin is told.")
+
+
+def _described(context: Context, rows: Sequence[tables.DatasetRow]) -> list[Upload]:
+    with context.database.read() as session:
+        names = keys.owner_names(session, context.caller, {row.owner for row in rows})
+    return [
+        Upload.model_validate(row).model_copy(update={"owner_name": names.get(row.owner)}) for row in rows
+    ]
 
 
 @router.post("/datasets", status_code=201, openapi_extra=multipart())
@@ -69,7 +80,8 @@ async def upload_dataset(
     request: Request, context: Service, idempotency_key: IdempotencyKey = None
 ) -> Upload:
     """Store a file as it is. Its name's ending tells its format, and its `id` goes in `dataset_id`."""
-    return Upload.model_validate(await take_upload(request, context, idempotency_key))
+    dataset = await take_upload(request, context, idempotency_key)
+    return (await run_in_threadpool(_described, context, [dataset]))[0]
 
 
 @router.get("/datasets")
@@ -81,14 +93,24 @@ def list_datasets(context: Service, after: After = None, limit: Limit = 100) -> 
         found, more = paging.page(
             session, tables.DatasetRow, select(tables.DatasetRow), visible, after, limit
         )
-        return Page(data=[Upload.model_validate(dataset) for dataset in found], has_more=more)
+    return Page(data=_described(context, found), has_more=more)
 
 
 @router.get("/datasets/{id}")
 def get_dataset(id: str, context: Service) -> Upload:
     """An upload's name, size and hash."""
     with context.database.read() as session:
-        return Upload.model_validate(logic.find(context, session, id))
+        dataset = logic.find(context, session, id)
+    return _described(context, [dataset])[0]
+
+
+@router.get("/datasets/{id}/uses")
+@admitted(LISTINGS)
+def list_dataset_uses(id: str, context: Service, limit: Limit = 100) -> Page[DatasetUse]:
+    """List the projects and jobs that use an upload, starting with those that block its deletion."""
+    with context.database.read() as session:
+        found = list(uses_of(session, context.caller, logic.find(context, session, id).id, limit + 1))
+    return Page(data=found[:limit], has_more=len(found) > limit)
 
 
 @router.get("/datasets/{id}/preview")

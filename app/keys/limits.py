@@ -14,6 +14,18 @@ from loraworks.errors import ForbiddenError, QuotaError, UnauthorizedError
 from loraworks.system.sizes import format_size
 
 
+def count_jobs(session: Session, owner: str, state: str) -> int:
+    return session.scalar(select(func.count()).where(JobRow.owner == owner, JobRow.state == state)) or 0
+
+
+def stored_bytes(session: Session, owner: str) -> int:
+    uploads = select(func.sum(DatasetRow.size_bytes)).where(DatasetRow.owner == owner)
+    results = select(func.sum(JobRow.stored_bytes + JobRow.copied_bytes)).join(
+        ProjectRow, ProjectRow.id == JobRow.project_id
+    )
+    return int(sum(session.scalar(q) or 0 for q in (uploads, results.where(ProjectRow.owner == owner))))
+
+
 def check_priority(caller: Caller, priority: int) -> None:
     if caller.max_priority is not None and priority > caller.max_priority:
         raise ForbiddenError(
@@ -31,8 +43,7 @@ def check_queue(session: Session, caller: Caller) -> None:
     if caller.max_queued_jobs is None:
         return
     lock(session, caller.id)
-    queued = select(func.count()).where(JobRow.owner == caller.id, JobRow.state == "queued")
-    if (session.scalar(queued) or 0) > caller.max_queued_jobs:
+    if count_jobs(session, caller.id, "queued") > caller.max_queued_jobs:
         raise QuotaError(
             f"This key may have {caller.max_queued_jobs} job(s) queued. Wait for one to start, or cancel one."
         )
@@ -43,11 +54,7 @@ def check_bytes(session: Session, caller: Caller, more: int = 0) -> None:
     if caller.max_stored_bytes is None:
         return
     lock(session, caller.id)
-    uploads = select(func.sum(DatasetRow.size_bytes)).where(DatasetRow.owner == caller.id)
-    results = select(func.sum(JobRow.stored_bytes + JobRow.copied_bytes)).join(
-        ProjectRow, ProjectRow.id == JobRow.project_id
-    )
-    used = int(sum(session.scalar(q) or 0 for q in (uploads, results.where(ProjectRow.owner == caller.id))))
+    used = stored_bytes(session, caller.id)
     if used + more > caller.max_stored_bytes:
         raise QuotaError(
             f"This key may store {format_size(caller.max_stored_bytes)}, and would have "

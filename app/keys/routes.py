@@ -1,15 +1,17 @@
-"""Routes for keys, which need an admin key, and for their usage."""
+"""Routes for keys and their usage. Only an admin key may see or change the others."""
 
 from datetime import date
 from typing import Annotated
 
 from fastapi import APIRouter, Query
+from sqlalchemy import select
 
 from app.admission import LISTINGS, AdmittedRoute, admitted
 from app.context import Admin, Service
-from app.keys import logic
-from app.keys.schemas import CreatedKey, Key, KeyLimits, KeyUsage, NewKey, RevokedKey
+from app.keys import limits, logic
+from app.keys.schemas import CreatedKey, CurrentKey, Key, KeyLimits, KeyUsage, NewKey, RevokedKey
 from app.responses import Page
+from app.store.tables import KeyRow
 
 router = APIRouter(tags=["keys"], route_class=AdmittedRoute)
 
@@ -28,10 +30,25 @@ def list_keys(context: Admin) -> Page[Key]:
         return Page(data=[Key.model_validate(key) for key in logic.all_keys(session)], has_more=False)
 
 
+@router.get("/keys/current")
+@admitted(LISTINGS)
+def get_current_key(context: Service) -> CurrentKey:
+    """Get the name and the limits of this request's key, and how many jobs and bytes it has now."""
+    owner = context.caller.id
+    with context.database.read() as session:
+        key = session.scalar(select(KeyRow).where(KeyRow.id == owner))
+        return CurrentKey(
+            key=Key.model_validate(key) if key else None,
+            running_jobs=limits.count_jobs(session, owner, "running"),
+            queued_jobs=limits.count_jobs(session, owner, "queued"),
+            stored_bytes=limits.stored_bytes(session, owner),
+        )
+
+
 @router.patch("/keys/{id}")
-def change_key(id: str, limits: KeyLimits, context: Admin) -> Key:
+def change_key(id: str, changes: KeyLimits, context: Admin) -> Key:
     """Change the limits that the body names. Null removes a limit. Running jobs are never stopped."""
-    key = logic.change_limits(context.database, id, limits)
+    key = logic.change_limits(context.database, id, changes)
     context.broker.wake_workers()  # a higher limit may let a job start
     return Key.model_validate(key)
 

@@ -61,6 +61,18 @@ class RevokedKey(Key):
     cancelled_jobs: int = Field(description="How many of its jobs were queued, and are now cancelled.")
 
 
+class CurrentKey(BaseModel):
+    """The key that a request was made with, and how much of its limits it is using."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    key: Key | None
+    """Null while the service has no keys."""
+    running_jobs: int
+    queued_jobs: int
+    stored_bytes: int
+
+
 class KeyUsage(BaseModel):
     """What one key has used."""
 

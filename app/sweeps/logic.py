@@ -1,6 +1,7 @@
 """Creating, showing, cancelling and deleting sweeps. `advance.py` runs them."""
 
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,7 @@ from sqlalchemy.orm import Session, defer, joinedload
 
 from app.context import Context
 from app.keys import limits
+from app.keys import logic as keys
 from app.projects import logic as projects
 from app.projects.checks import check
 from app.store import disk
@@ -53,7 +55,7 @@ def create(context: Context, asked: SweepSpec, idempotency_key: str | None) -> d
         context.database, SweepRow, owner, idempotency_key, asked, check=check_request, add=add_row
     ) as (session, row):
         session.refresh(row)
-        return describe(session, row)
+        return describe(context, session, row)
 
 
 def _check_modality(context: Context, sweep: SweepSpec) -> None:
@@ -81,7 +83,7 @@ def cancel(context: Context, sweep_id: str) -> dict[str, Any]:
                 trials.cancel_sweep(session, sweep)
                 session.flush()
                 session.refresh(sweep)
-            return describe(session, sweep)
+            return describe(context, session, sweep)
 
     return disk.using_reserve(context.database, cancel_in_one_transaction)
 
@@ -103,13 +105,16 @@ def remove(context: Context, sweep_id: str, with_projects: bool) -> None:
     disk.using_reserve(context.database, delete_rows)
 
 
-def summarise(sweep: SweepRow) -> dict[str, Any]:
+def summarise(context: Context, session: Session, sweeps: Sequence[SweepRow]) -> list[dict[str, Any]]:
     names = "id", "name", "base_model", "status", "note", "max_trials", "created_at", "completed_at"
-    return {name: getattr(sweep, name) for name in names} | {
-        "best": sweep.best and trials.recorded(sweep.best)
-    }
+    owners = keys.owner_names(session, context.caller, {sweep.owner for sweep in sweeps})
+    return [
+        {name: getattr(sweep, name) for name in names}
+        | {"best": sweep.best and trials.recorded(sweep.best), "owner_name": owners.get(sweep.owner)}
+        for sweep in sweeps
+    ]
 
 
-def describe(session: Session, sweep: SweepRow) -> dict[str, Any]:
+def describe(context: Context, session: Session, sweep: SweepRow) -> dict[str, Any]:
     found = [each.trial for each in trials.of_sweep(session, sweep.id)]
-    return sweep.request | summarise(sweep) | {"trials": found}
+    return sweep.request | summarise(context, session, [sweep])[0] | {"trials": found}

@@ -41,7 +41,7 @@ def list_sweeps(
     with context.database.read() as session:
         visible = context.caller.can_see(SweepRow)
         found, more = paging.page(session, SweepRow, logic.SWEEPS, visible, after, limit)
-        return {"data": [logic.summarise(sweep) for sweep in found], "has_more": more}
+        return {"data": logic.summarise(context, session, found), "has_more": more}
 
 
 @router.get("/{id}", response_model=schemas.Sweep)
@@ -49,7 +49,7 @@ def list_sweeps(
 def get_sweep(id: str, context: Service) -> Any:
     """A sweep, with all of its trials so far and the best of them."""
     with context.database.read() as session:
-        return logic.describe(session, logic.find(context, session, id))
+        return logic.describe(context, session, logic.find(context, session, id))
 
 
 @router.post("/{id}/cancel", response_model=schemas.Sweep)

@@ -21,6 +21,8 @@ class SweepSummary(BaseModel):
     max_trials: int
     best: Trial | None
     """The completed trial with the lowest held-out loss so far."""
+    owner_name: str | None
+    """The key that made it. Only an admin is told."""
     created_at: datetime
     completed_at: datetime | None
 

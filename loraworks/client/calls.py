@@ -429,6 +429,10 @@ class Client(SweepCalls):
         """List the plans of the last day, the newest first."""
         return self._pages("/plans", {})
 
+    def current_key(self) -> dict[str, Any]:
+        """Return this key's name and limits under `key`, and how many jobs and bytes it has now."""
+        return dict(self.request("GET", "/keys/current"))
+
     def usage(self, since: date | str | None = None, until: date | str | None = None) -> list[dict[str, Any]]:
         """Return this key's device-seconds and tokens, or every key's for an admin. Days are inclusive."""
         params = {name: str(day) for name, day in {"since": since, "until": until}.items() if day}

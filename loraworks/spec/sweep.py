@@ -50,6 +50,11 @@ Values = Annotated[
     expect(f"a list of 1 to {_MAX_VALUES} values, or a range such as {{low: 1e-5, high: 1e-3}}"),
 ]
 Space = dict[str, list[Any] | Range]
+# The JSON schema lists the variable settings, so that a form can offer them.
+_SPACE_SCHEMA: dict[str, Any] = {
+    "propertyNames": {"enum": list(VARIABLE)},
+    "x-ranges": [name for name, kind in VARIABLE.items() if kind],
+}
 
 
 class SweepSpec(SettingsGroup):
@@ -57,7 +62,7 @@ class SweepSpec(SettingsGroup):
 
     spec: Spec
     """The job that each trial is a variation of."""
-    space: Annotated[dict[str, Values], Field(max_length=_MAX_SETTINGS)] = {}
+    space: Annotated[dict[str, Values], Field(max_length=_MAX_SETTINGS, json_schema_extra=_SPACE_SCHEMA)] = {}
     """The settings to vary, each with a list of values or a range. By default, the learning rate is, from a
     tenth of the spec's to ten times it."""
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS), BeforeValidator(not_bool)] = 8

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from loraworks.system.sizes import format_size
 from tests.support.service import LORAWORKS, Service, environment, refusal
 from tests.support.store import complete
 
@@ -77,6 +78,8 @@ def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, set
         response = other.request(method, url, **body)
         if path == "/api/v1/usage":
             assert [each["name"] for each in response.json()["data"]] == ["other"]
+        elif path == "/api/v1/keys/current":
+            assert (response.json()["key"]["name"], response.json()["stored_bytes"]) == ("other", 0)
         elif path == "/api/v1/device-sizes":  # every key may ask what it can train on
             assert response.json()["data"] == []
         elif method == "get" and path.removeprefix("/api/v1/") in ids.keys() - {"keys"}:
@@ -88,8 +91,8 @@ def test_a_missing_key_or_another_users_gets_nothing_from_any_route(service, set
             refusal(response, 403 if admins else 404 if "{id}" in path else 422)
             assert "a secret plan" not in response.text
     refusal(other.get("/projects", params={"after": project["id"]}), 422)
-    for http in (owner, service.http):
-        assert http.get(f"/projects/{project['id']}").json() == project
+    for http, owner_name in ((owner, None), (service.http, "owner")):
+        assert http.get(f"/projects/{project['id']}").json() == project | {"owner_name": owner_name}
         assert http.get("/datasets").json()["data"][0]["id"] == dataset
         assert http.get(f"/projects/{project['id']}/jobs").json()["data"] == [job]
     borrowing = settings | {"initial_project": project["id"], "rank": 16}
@@ -137,6 +140,39 @@ def test_limits_hold_against_requests_at_once(service, settings):
     assert sum(path.stat().st_size == 1000 for path in (service.home / "datasets").iterdir()) == 2
     assert http.delete(f"/datasets/{http.get('/datasets').json()['data'][0]['id']}").status_code == 204
     assert upload(http, b"g" * 1000).status_code == 201
+
+
+def test_a_key_is_told_how_much_of_its_limits_it_uses(service, settings, command):
+    http = user(service, "curious one", max_queued_jobs=2, max_stored_bytes=2048, max_priority=0)
+    spec = settings | {"dataset_path": None, "dataset_id": (dataset := upload(http).json())["id"]}
+    http.post(f"/projects/{http.post('/projects', json=spec).json()['id']}/start").raise_for_status()
+    said = command("whoami", "--url", service.url, "--key", http.headers["authorization"].split()[1]).out
+    assert said.splitlines() == [
+        "curious one",
+        "running_jobs: 0",
+        "queued_jobs: 1 of 2",
+        f"stored_bytes: {format_size(dataset['size_bytes'])} of 2.00 KiB",
+        "max_priority: 0",
+    ]
+
+
+def test_an_uploads_uses_start_with_what_blocks_its_deletion_and_hide_others_names(service, settings):
+    dataset = upload(http := user(service, "lender")).json()["id"]
+    spec, at = settings | {"dataset_path": None, "dataset_id": dataset}, f"/datasets/{dataset}"
+    borrower = service.http.post("/projects", json=spec | {"name": "a secret plan"}).json()["id"]
+    done = complete(service, http.post("/projects", json=spec | {"name": "mine"}).json()["id"])
+
+    def uses(client, **params):
+        found = client.get(f"{at}/uses", params=params).json()
+        return [(u["project_name"], u["blocks_deletion"]) for u in found["data"]], found["has_more"]
+
+    assert uses(http) == ([(None, True), ("mine", False)], False)
+    assert uses(service.http, limit=1) == ([("a secret plan", True)], True)
+    assert borrower in refusal(http.delete(at), 409)["message"]
+    assert [client.get(at).json()["owner_name"] for client in (http, service.http)] == [None, "lender"]
+    service.http.delete(f"/projects/{borrower}").raise_for_status()
+    assert http.get(f"{at}/uses").json()["data"][0]["project_id"] == done
+    assert http.delete(at).status_code == 204
 
 
 def test_another_address_is_refused_until_a_key_exists(tmp_path):
