@@ -28,6 +28,8 @@ export const addressOf = (path) =>
 
 export const projectPath = (id, ...rest) => ["projects", encodeURIComponent(id), ...rest].join("/");
 
+export const datasetPath = (id) => `datasets/${encodeURIComponent(id)}`;
+
 export const artifactPath = (id, name) =>
   projectPath(id, "artifacts", ...name.split("/").map(encodeURIComponent));
 

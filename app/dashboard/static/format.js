@@ -75,3 +75,5 @@ export const modelName = (model) =>
   model.split("/").length > 2 ? model.split("/").findLast(Boolean) : model;
 
 export const projectName = (project) => project.name ?? `Untitled ${project.id.slice(5, 11)}`;
+
+export const sweepName = (sweep) => sweep.name ?? `Sweep of ${modelName(sweep.base_model)}`;

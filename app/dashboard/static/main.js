@@ -1,8 +1,9 @@
 // The frame around every page, and which page an address shows.
 
-import { storeKey, storedKey } from "./api.js";
+import { api, storeKey, storedKey } from "./api.js";
 import { fill, h } from "./dom.js";
 import { button, link } from "./parts/buttons.js";
+import { icon } from "./parts/icons.js";
 import { empty, failure, skeleton } from "./parts/states.js";
 
 // A page is a module whose default export takes { parts, query, signal }, and gives its elements.
@@ -10,15 +11,19 @@ const PAGES = [
   [/^\/$/, "projects"],
   [/^\/new$/, "new/page"],
   [/^\/projects\/([\w-]+)\/(clone|edit)$/, "new/page"],
+  [/^(?:\/sweeps\/new|\/projects\/([\w-]+)\/sweep)$/, "sweeps/new"],
   [/^\/projects\/([\w-]+)(?:\/(\w+))?$/, "project/page"],
   [/^\/compare$/, "compare"],
-  [/^\/sweeps(?:\/([\w-]+))?$/, "sweeps"],
+  [/^\/datasets(?:\/([\w-]+))?$/, "datasets"],
+  [/^\/sweeps$/, "sweeps/list"],
+  [/^\/sweeps\/([\w-]+)$/, "sweeps/sweep"],
   [/^\/workers$/, "workers"],
   [/^\/usage$/, "usage"],
 ];
 const THEME = "loraworks.theme";
 
 const main = document.querySelector("main");
+const keyNames = new Map();
 let leaving;
 
 async function show(name) {
@@ -42,7 +47,27 @@ async function show(name) {
   fill(main, content);
   document.title = [main.querySelector("h1")?.textContent, "loraworks"].filter(Boolean).join(" · ");
   scrollTo(0, 0);
-  (main.querySelector("[data-focus]") ?? (first ? null : main))?.focus({ preventScroll: true });
+  const focused = main.querySelector("[data-focus]") ?? (first ? null : main);
+  focused?.focus({ preventScroll: focused.dataset.focus !== "scroll" });
+  showKeyName(signal);
+}
+
+/** It is asked for after the page has loaded, so that a key which no longer works is refused only once. */
+async function showKeyName(signal) {
+  const secret = storedKey();
+  if (!secret) return;
+  if (!keyNames.has(secret)) {
+    const found = await api("keys/current", { signal }).catch(() => null); // the page itself says what is wrong
+    if (!found?.key || signal.aborted) return;
+    keyNames.set(secret, found.key.name);
+  }
+  fill(document.getElementById("key-name"), keyLink());
+}
+
+function keyLink() {
+  const name = keyNames.get(storedKey());
+  const attributes = { href: "#/usage", title: "Your key's limits and usage" };
+  return name && h("a", attributes, icon("key"), h("span.unseen", "Signed in as "), h("span.clipped", name));
 }
 
 function missing() {
@@ -61,6 +86,7 @@ function drawFrame(path, signingIn) {
   for (const each of links) each.ariaCurrent = each === current ? "page" : null;
   fill(
     document.getElementById("tools"),
+    h("div", { id: "key-name" }, !signingIn && keyLink()),
     button("Switch between light and dark", switchTheme, { icon: "theme", bare: true }),
     storedKey() && !signingIn && button("Sign out", signOut, { icon: "leave", bare: true }),
   );

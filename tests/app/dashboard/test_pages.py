@@ -13,9 +13,9 @@ from sqlalchemy import update
 from app.store import jobs, workers
 from app.store.tables import WorkerRow
 from loraworks.errors import DataError, HubUnavailableError
-from tests.support.browser import MARKUP, PATIENCE, tab
-from tests.support.runs import Run, line
-from tests.support.store import offer
+from tests.support.browser import MARKUP, PATIENCE, drop, tab
+from tests.support.runs import line
+from tests.support.store import complete, offer
 
 pytestmark = pytest.mark.browser
 
@@ -251,21 +251,60 @@ def test_no_page_is_wider_than_a_phone(page, service, visit, start):
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
 
 
-def test_a_sweeps_page_names_its_best_trial_and_cancels_the_others(page, service, visit, settings):
-    body = {"spec": settings | {"name": MARKUP}, "space": {"rank": [2, 4, 8]}, "max_parallel": 1}
-    service.http.post("/sweeps", json=body).raise_for_status()
-    visit("/sweeps")
-    page.get_by_role("link", name=MARKUP).click()
-    trials = page.get_by_role("region", name="Trials")
-    expect(trials).to_contain_text("Queued")
-    run = Run(service, service.store)
-    run.do(jobs.heartbeat, 3600, progress={"eval_loss": 1.25})
-    run.do(jobs.complete)
-    expect(trials).to_contain_text(re.compile(r"Trial 1\s*4\s*Best\s*1\.25.*Trial 2\s*8"))
-    expect(page.get_by_role("link", name="Open the best")).to_have_attribute("href", f"#/projects/{run.id}")
-    page.get_by_role("button", name="Cancel").click()
-    page.get_by_role("button", name="Cancel the sweep").click()
-    expect(trials).to_contain_text("Cancelled")
+def test_a_key_sees_its_name_and_limits_and_an_admin_sees_every_keys(page, service, visit):
+    limits = {"max_stored_bytes": 4096, "max_running_jobs": 3, "max_priority": 0}
+    key = service.client(service.key).post("/keys", json={"name": "research"} | limits).json()["key"]
+    service.client(key).post("/datasets", files={"file": ("a.txt", b"a" * 1024)}).raise_for_status()
+    visit("/", key)
+    page.get_by_role("link", name="Signed in as research").click()
+    expect(page.locator(".limits .figures > div")).to_have_text(
+        ["Running jobs0of 3", "Queued jobs0No limit", "Storage1 KiBof 4 KiB", "Highest priority0"]
+    )
+    expect(everyones := page.get_by_role("region", name="Every key's limits")).to_have_count(0)
+    page.refusals = ["401"]
+    page.get_by_role("button", name="Sign out").click()
+    page.get_by_label("API key").fill(service.key)
+    page.keyboard.press("Enter")
+    expect(page.locator("#key-name")).to_have_text("Signed in as operator")
+    expect(everyones.get_by_role("row", name="research").locator("td")).to_have_text(
+        ["research", "User", "3", "\N{EN DASH}", "4 KiB", "0"]
+    )
+    page.get_by_role("link", name="Datasets").click()
+    expect(page.get_by_role("row", name="a.txt")).to_contain_text("research")
+
+
+def test_a_dataset_is_previewed_trained_on_and_deleted_once_nothing_needs_it(page, service, visit, llama):
+    visit("/datasets")
+    drop(page, name := MARKUP.replace("/", "") + ".csv", f"question,answer\nTea?,{MARKUP}\n".encode())
+    expect(page.get_by_role("region", name="First rows").locator("td")).to_have_text(["Tea?", MARKUP])
+    page.route("**/data-reports", lambda route: None)  # it would import torch
+    page.get_by_role("link", name="New project").click()
+    page.get_by_label("Name", exact=True).fill("Teatime")
+    page.get_by_label("Base model").fill(llama)
+    page.keyboard.press("Tab")
+    page.get_by_role("button", name="Save for later").click()
+    expect(page.locator(".heading .badge")).to_have_text("Not started")
+
+    page.get_by_role("link", name="Datasets").click()
+    page.get_by_role("button", name=f"Delete {name}").click()
+    expect((dialog := page.get_by_role("dialog")).locator("h2, li, button")).to_have_text(
+        [f"“{name}” is in use", "TeatimeNot started", "Close"]
+    )
+    page.keyboard.press("Escape")
+    complete(service, service.http.get("/projects").json()["data"][0]["id"])
+    page.get_by_role("button", name=f"Delete {name}").click()
+    expect(dialog.locator("h2, li")).to_have_text([f"Delete “{name}”?", "TeatimeCompleted"])
+    page.get_by_role("button", name="Delete the dataset").click()
+    expect(page.get_by_text("No datasets yet")).to_be_visible()
+    assert service.http.get("/datasets").json()["data"] == []
+
+
+def test_a_long_list_grows_by_a_page(page, service, visit):
+    for number in range(51):
+        service.http.post("/datasets", files={"file": (f"{number}.txt", b"a")}).raise_for_status()
+    visit("/datasets")
+    page.locator(".listing > div > button").click()
+    expect(page.locator(".listing td:first-child")).to_have_text([f"{n}.txt" for n in range(50, -1, -1)])
 
 
 def test_swagger_ui_calls_a_route_with_a_key_and_asks_no_other_host(page, service):

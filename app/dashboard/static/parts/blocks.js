@@ -40,7 +40,7 @@ export const facts = (entries) =>
     Object.entries(entries).map(([label, value]) => value && [h("dt", label), h("dd", value)]),
   );
 
-/** It scrolls sideways where it is too wide. */
+/** It scrolls sideways where it is too wide, with the keyboard too. */
 export function table(label, headings, rows) {
   const head = h(
     "thead",
@@ -58,7 +58,7 @@ export function table(label, headings, rows) {
       ),
     ),
   );
-  return h(".scrolls", { role: "region", "aria-label": label }, h("table", head, body));
+  return h(".scrolls", { role: "region", "aria-label": label, tabindex: 0 }, h("table", head, body));
 }
 
 export const swatch = (color) => h("i.swatch", { "data-color": color });

@@ -35,12 +35,12 @@ export function toast(message, tone = "good") {
   setTimeout(() => element.remove(), tone === "good" ? 3000 : 15_000);
 }
 
-/** Whether the user agreed. */
-export function confirmed(title, text, label) {
-  const dialog = h("dialog.card", { "aria-label": title }, h("h2", title), h("p.muted", text));
+/** Whether the user agreed. Without a `label` there is nothing to agree to. `details` follow the text. */
+export function confirmed(title, text, label, ...details) {
+  const dialog = h("dialog.card", { "aria-label": title }, h("h2", title), h("p.muted", text), details);
   const choices = [
-    button("Keep it", () => dialog.close()),
-    button(label, () => dialog.close("yes"), { danger: true }),
+    button(label ? "Keep it" : "Close", () => dialog.close(), { autofocus: true }),
+    label && button(label, () => dialog.close("yes"), { danger: true }),
   ];
   dialog.append(h(".row.end", choices));
   document.body.append(dialog);

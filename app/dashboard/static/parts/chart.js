@@ -11,6 +11,7 @@ const [TOP, RIGHT, BOTTOM] = [10, 14, 24];
  * Gives an element and the function that draws in it. That takes:
  * - lines: each with a label, a color, steps and values; with `means` it is smoothed, and `dots` marks its points
  * - shown: the format of a value; bytes, log, fromZero: the kind of axis; limit: a ceiling
+ * - inPercent: the steps are percentages of a run
  */
 export function chart(label, tall = false) {
   const [picture, cursor, tip] = [
@@ -64,7 +65,7 @@ export function chart(label, tall = false) {
         h("b", wanted.shown(each.value)),
       );
     });
-    fill(tip, h("strong", `Step ${format.count(best)}`), rows);
+    fill(tip, h("strong", wanted.inPercent ? `At ${best}%` : `Step ${format.count(best)}`), rows);
     const left = x(best) > width / 2 ? x(best) - tip.offsetWidth - 12 : x(best) + 12;
     tip.style.left = `${Math.max(0, Math.min(left, width - tip.offsetWidth))}px`;
   }
@@ -108,7 +109,7 @@ function positive(line) {
   return { ...line, steps: kept(line.steps), values: kept(line.values), means: kept(line.means) };
 }
 
-function axes({ shown, log, bytes, limit, fromZero }, lines, width, height) {
+function axes({ shown, log, bytes, limit, fromZero, inPercent }, lines, width, height) {
   const values = lines.flatMap((line) => line.values).concat(limit ?? [], fromZero && !log ? 0 : []);
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const unit = bytes ? 1024 ** Math.floor(Math.log2(Math.max(1, high)) / 10) : 1;
@@ -121,7 +122,7 @@ function axes({ shown, log, bytes, limit, fromZero }, lines, width, height) {
   });
   const left = 12 + 6.6 * Math.max(...labels.map((text) => text.length));
 
-  const last = Math.max(1, ...lines.map((line) => line.steps.at(-1)));
+  const last = Math.max(inPercent ? 100 : 1, ...lines.map((line) => line.steps.at(-1)));
   const [across, down, scale] = [width - left - RIGHT, height - TOP - BOTTOM, log ? Math.log : Number];
   const x = (step) => left + (across * step) / last;
   const y = (value) =>
@@ -134,7 +135,9 @@ function axes({ shown, log, bytes, limit, fromZero }, lines, width, height) {
       rule("line.rule", level),
       svg("text.level", { x: left - 8, y: y(level) }, labels[index]),
     ]),
-    marks.map((step) => svg("text.mark", { x: x(step), y: height - 5 }, format.short(step))),
+    marks.map((step) =>
+      svg("text.mark", { x: x(step), y: height - 5 }, inPercent ? `${step}%` : format.short(step)),
+    ),
     limit && rule("line.limit", limit),
   ];
   return { x, y, grid, stepAt: (offset) => ((offset - left) * last) / across };

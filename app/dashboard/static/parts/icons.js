@@ -24,6 +24,7 @@ const PATHS = {
   play: "M7.5 5l11 7-11 7z",
   plus: "M12 5v14M5 12h14",
   search: "M4 10.5a6.5 6.5 0 1 0 13 0a6.5 6.5 0 1 0-13 0M15.5 15.5L20 20",
+  sliders: "M4 7h16M4 12h16M4 17h16M9 4.5v5M16 9.5v5M11 14.5v5",
   stop: "M6.5 6.5h11v11h-11z",
   theme: `${RING}M12 3v18M12 8l5-3M12 13l8-5M12 18l8.5-5`,
   trash: "M4.5 7h15M9.5 7V4h5v3M6.5 7l1 13h9l1-13",

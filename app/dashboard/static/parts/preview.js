@@ -14,7 +14,6 @@ export function previewTable({ columns, rows, images, has_more: hasMore }, roles
   ]);
   const cells = rows.map((row) => row.map((cell) => h(".cell", { title: cell }, cell)));
   const shown = table("First rows", headings, cells);
-  shown.tabIndex = 0; // so that it can be scrolled with the keyboard
   const count = format.counted(rows.length, "row");
   const caption = images ? format.counted(images, "picture") : hasMore ? `The first ${count}` : count;
   return h("figure.preview", h("figcaption", caption), shown);

@@ -1,8 +1,6 @@
 // What a form's controls choose from: the caller's uploads with their columns, and the completed projects.
 
-import { api, projectPath, upload } from "../api.js";
-
-const datasetPath = (id) => `datasets/${encodeURIComponent(id)}`;
+import { api, datasetPath, projectPath, upload } from "../api.js";
 
 /** `uploaded`, `preview` and `project` answer at once, with { found }, { error }, or {} until `onChange`. */
 export class Resources {

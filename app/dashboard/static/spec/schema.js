@@ -91,6 +91,9 @@ export async function specSettings() {
   return (loaded = settings);
 }
 
+/** The settings of another schema of the API, such as `SweepSpec`. Call it after `specSettings`. */
+export const settingsOf = (name) => membersOf(schemas[name]);
+
 export const same = (one, other) => JSON.stringify(one ?? null) === JSON.stringify(other ?? null);
 
 /** The settings of a project that are not at their default. */

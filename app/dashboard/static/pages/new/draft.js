@@ -29,7 +29,10 @@ export class Draft {
   #isStale = false;
   #isNotifying = false;
 
-  /** `view` has what the form knows besides the spec: the `goal`, the `file` that it was set for, and `header`. */
+  /**
+   * `view` has what the form knows besides the spec: the `goal`, the `file` that it was set for, `header`, and in
+   * `own` the values of a page's own steps.
+   */
   constructor(spec, view, resources, signal) {
     Object.assign(this, { spec, view, resources });
     resources.onChange = () => this.changed();

@@ -109,7 +109,7 @@ function actionBar(draft, saved, actions) {
     summary.textContent = draft.lack
       ? `${draft.lack} to start.`
       : [draft.spec.name, format.modelName(draft.spec.base_model)].filter(Boolean).join(" · ");
-    if (asked === (asked = draft.spec)) return;
+    if (asked === (asked = JSON.stringify([draft.spec, draft.view.own]))) return;
     once = crypto.getRandomValues(new Uint32Array(4)).join("-"); // so that a second try makes no second project
     fill(refused);
   });

@@ -4,7 +4,7 @@ import { addressOf, api, projectPath, storedKey } from "../../api.js";
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { card, heading, prose } from "../../parts/blocks.js";
-import { link, toast } from "../../parts/buttons.js";
+import { button, link, toast } from "../../parts/buttons.js";
 import { snippet } from "../../parts/snippet.js";
 import { empty, notice } from "../../parts/states.js";
 import { tabs } from "../../parts/tabs.js";
@@ -64,12 +64,22 @@ export default async function newProject({ parts, query, signal }) {
   return [
     heading(title, MODES[mode].about),
     differences,
-    layout({ checks: requestCard(draft, request) }),
+    layout({ steps: mode !== "edit" && sweepOffer(draft), checks: requestCard(draft, request) }),
     actionBar([
       { label: "Save for later", send: (once) => send(once, false) },
       { label: "Start training", send: (once) => send(once, true), icon: "play", primary: true },
     ]),
   ];
+}
+
+function sweepOffer(draft) {
+  const open = () =>
+    (location.hash = `/sweeps/new?${new URLSearchParams({ spec: JSON.stringify(draft.spec) })}`);
+  return h(
+    ".card.offer",
+    h("p.muted", "Not sure of a setting? A sweep tries several values, and names the best."),
+    button("Set up a sweep", open, { icon: "sliders", small: true }),
+  );
 }
 
 function notEditable(project) {

@@ -14,7 +14,7 @@ export function savedDraft(start) {
   return {
     found: stored && same(stored.start, start) ? stored : null,
     save({ spec, view }) {
-      if (isOver || same(spec, start)) return sessionStorage.removeItem(name);
+      if (isOver || (same(spec, start) && !view.own)) return sessionStorage.removeItem(name);
       try {
         sessionStorage.setItem(name, JSON.stringify({ start, spec, view }));
       } catch {

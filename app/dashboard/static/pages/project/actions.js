@@ -6,13 +6,13 @@ import * as format from "../../format.js";
 import { button, confirmed, link } from "../../parts/buttons.js";
 
 const OFFERED = {
-  created: ["delete", "clone", "edit", "start"],
+  created: ["delete", "clone", "sweep", "edit", "start"],
   queued: ["clone", "cancel", "pause"],
   running: ["clone", "cancel", "pause"],
   pausing: ["clone", "cancel", "resume"],
   cancelling: ["clone"],
   paused: ["delete", "clone", "cancel", "resume"],
-  completed: ["delete", "clone", "download"],
+  completed: ["delete", "clone", "sweep", "download"],
   failed: ["delete", "clone", "edit", "retry"],
   cancelled: ["delete", "clone", "edit", "retry"],
 };
@@ -45,6 +45,8 @@ export function actions(run) {
     pause: () => button("Pause", () => run.act("pause"), { icon: "pause" }),
     cancel: () => button("Cancel", cancel, { icon: "close" }),
     clone: () => link("Clone", `#/projects/${run.id}/clone`, { icon: "copy" }),
+    sweep: () =>
+      link("Sweep", `#/projects/${run.id}/sweep`, { icon: "sliders", title: "Try several settings" }),
     edit: () => link("Edit", `#/projects/${run.id}/edit`, { icon: "edit" }),
     delete: () => button("Delete", remove, { icon: "trash", bare: true }),
     download: (result) =>

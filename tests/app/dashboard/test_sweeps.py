@@ -1,0 +1,116 @@
+"""Starting, watching and ending sweeps, on a service with keys and no worker."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from app.store import jobs
+from loraworks.errors import DataError
+from loraworks.spec.sweep import VARIABLE
+from tests.support.browser import MARKUP, drop
+from tests.support.runs import Run
+
+pytestmark = pytest.mark.browser
+
+
+@pytest.fixture
+def page(page):
+    page.route("**/data-reports", lambda route: None)  # it would import torch
+    return page
+
+
+def vary(page, name):
+    page.get_by_label("A setting to vary").select_option(name)
+    page.get_by_text("Vary it").click()
+    return page.locator(f'[data-setting="space.{name}"]').first
+
+
+def started(page, service):
+    """Start the sweep, and return it as the service has it. Cancelling it leaves the queue empty."""
+    with page.expect_response("**/api/v1/sweeps") as answered:
+        page.get_by_text("Start the sweep").click()
+    assert answered.value.ok, answered.value.text()
+    page.wait_for_url(re.compile("/sweeps/sweep-"))
+    return service.http.post(f"{page.url.partition('#')[2]}/cancel").json()
+
+
+def test_a_project_is_swept_over_a_range_and_lists(page, service, visit, settings):
+    page.refusals = ["422"]
+    visit(f"/projects/{service.create(settings)}")
+    page.get_by_role("link", name="Sweep", exact=True).click()
+    expect(page.get_by_label("A setting to vary").locator("option")).to_have_text(list(VARIABLE))
+    rate = vary(page, "learning_rate")
+    page.keyboard.type("1e-3, 1e-4")
+    rate.get_by_label("Range").check()
+    rate.get_by_label("Scale").select_option("Linear")
+    schedule = vary(page, "lr_scheduler")
+    for choice in ("cosine", "constant"):
+        schedule.get_by_label(choice, exact=True).check()
+    page.get_by_label("Trials", exact=True).fill("5")
+    page.get_by_label("Prune weak trials").select_option("false")
+    rank = vary(page, "rank")
+    page.get_by_text("Start the sweep").click()
+    expect(refusal := page.locator(".start-bar .notice")).to_contain_text("rank needs at least one value")
+    rank.get_by_label("Values, separated by commas").fill("4, 0")
+    page.get_by_text("Start the sweep").click()
+    refusal.get_by_text("Go to space.rank").click()
+    rank.get_by_label("Values, separated by commas").fill("4, 16")
+    page.reload()  # which must lose nothing
+
+    sweep = started(page, service)
+    assert sweep["space"] == {
+        "learning_rate": {"low": 1e-4, "high": 1e-3, "log": False},
+        "lr_scheduler": ["cosine", "constant"],
+        "rank": [4, 16],
+    }
+    assert (sweep["max_trials"], sweep["prune"]) == (5, False)
+    assert {name: sweep["spec"][name] for name in settings} == settings
+
+
+def test_the_form_of_a_new_project_becomes_a_sweep(page, service, visit, llama):
+    visit("/new")
+    drop(page, "notes.csv", b"question,answer\nTea?,Yes please.\nDog?,In the garden.\n")
+    expect(page.get_by_role("region", name="First rows")).to_be_visible()
+    page.get_by_label("Base model").fill(llama)
+    page.get_by_text("Set up a sweep").click()
+    expect(page.locator("h1")).to_have_text("New sweep")
+    vary(page, "target_modules")
+    for modules in ("all-linear", "q_proj, v_proj"):
+        page.get_by_label("Add to target_modules").click()
+        page.keyboard.type(modules)
+    sweep = started(page, service)
+    (upload,) = service.http.get("/datasets").json()["data"]
+    assert [sweep["spec"][name] for name in ("name", "dataset_id")] == ["notes", upload["id"]]
+    assert sweep["space"] == {"target_modules": ["all-linear", ["q_proj", "v_proj"]]}
+
+
+def test_a_sweep_is_watched_cancelled_and_deleted_and_its_best_trial_opened(page, service, visit, settings):
+    body = {"spec": settings | {"name": MARKUP}, "space": {"rank": [2, 4, 8]}, "max_parallel": 1}
+    service.http.post("/sweeps", json=body | {"prune": False}).raise_for_status()
+    visit("/sweeps")
+    page.get_by_role("link", name=MARKUP).click()
+    expect(statuses := page.get_by_role("region", name="Trials").locator(".badge")).to_have_text(["Queued"])
+    best = Run(service, service.store)
+    best.do(jobs.heartbeat, 3600, progress={"eval_loss": 1.25, "held_out_curve": [[0.5, 2], [1, 1.25]]})
+    best.do(jobs.complete)
+    expect(statuses).to_have_text(["Best", "Queued"])
+    expect(page.locator(".best-trial dd")).to_have_text(["1.250", "4"])
+    page.get_by_role("group", name="Held-out loss of the trials").press("Home")
+    expect(page.locator(".tip")).to_have_text("At 50%Trial 12.000")
+    Run(service, service.store).do(jobs.fail, DataError(MARKUP))
+    expect(statuses).to_have_text(["Best", "Failed", "Queued"])
+    expect(page.locator(".cause")).to_have_text(MARKUP)
+    page.get_by_role("button", name="Cancel").click()
+    page.get_by_role("dialog", name=MARKUP).get_by_text("Cancel the sweep").click()
+    expect(statuses).to_have_text(["Best", "Failed", "Cancelled"])
+
+    page.get_by_role("link", name="Open the best").click()
+    expect(page.locator("h1")).to_have_text(f"{MARKUP}, trial 1")
+    page.go_back()
+    expect(page.locator("h1")).to_have_text(MARKUP)
+    page.get_by_role("button", name="Delete").click()
+    page.get_by_label("Delete its trials too").check()
+    page.get_by_text("Delete the sweep").click()
+    expect(page.get_by_text("No sweeps yet")).to_be_visible()
+    assert service.http.get("/projects").json()["data"] == []
