@@ -102,7 +102,7 @@ TUNING = {
 CHECKS = {
     "drone-72": Task("drone", GPT2, 72, 31),
     "gsm8k-32": Task("gsm8k", T5, 32, 24),
-    "banking77-800": Task("banking77", FLAN, 800, 300),
+    "banking77-600": Task("banking77", GPT2, 600, 300),
     "drone-72-full": Task("drone", GPT2, 72, 31, {"method": "full"}),
 }
 TASKS = TUNING | CHECKS
