@@ -50,6 +50,7 @@ def main(job: dict[str, Any], output: Path) -> None:
         gradient_checkpointing=False,
         bf16=job.get("autocast", False),
         use_cpu=True,
+        **job.get("sampling", {}),
         logging_steps=1,
         save_strategy="no",
         report_to="none",

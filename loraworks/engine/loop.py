@@ -94,7 +94,8 @@ class TrainingLoop:
             self._restore(checkpoint)
             state = self._state
             log.info("Going on from the checkpoint of step %d.", state.step)
-            if self._held_out and state.evaluated_step < state.step == self._order.total_steps:
+            ends_here = state.step == self._order.total_steps and not state.unrecorded
+            if self._held_out and ends_here and state.evaluated_step < state.step:
                 self._evaluate(state.step)  # the run may have been shortened to end here
         else:
             baseline.precomputed = self._precomputed
@@ -111,17 +112,14 @@ class TrainingLoop:
     def run(self, on_step: Callable[[Metrics], None]) -> LoopResult:
         """Train to the last step, and pass each step's metrics to `on_step`."""
         spec, state, last = self._spec, self._state, self._order.total_steps
-        while state.step < last and not self._stops_early():
-            step = state.step + 1
+        while state.unrecorded or (state.step < last and not self._stops_early()):
             try:
-                metrics = self._step(step)
-            except Stopped:  # raised between micro-batches, so the weights are still those of the step before
+                state.unrecorded = state.unrecorded or self._step(state.step + 1)
+                metrics = state.unrecorded | self._evaluate_if_due(state.step)
+            except Stopped:  # never raised during an update, so the weights are those of `state.step`
                 self._save()
                 raise
-            if self._held_out and (step % spec.eval_steps == 0 or step == last):
-                metrics |= self._evaluate(step)
-            elif step in self._extra_evaluations:
-                self._measure(step)
+            step, state.unrecorded = state.step, None
             self._record(metrics)
             on_step(metrics)
             self._sample(step)
@@ -194,11 +192,19 @@ class TrainingLoop:
                 f"{kept}Lower learning_rate, or set mixed_precision to bf16 or no."
             )
 
+    def _evaluate_if_due(self, step: int) -> Metrics:
+        if self._held_out and (step % self._spec.eval_steps == 0 or step == self._order.total_steps):
+            return self._evaluate(step)
+        if step in self._extra_evaluations:
+            self._measure(step)
+        return {}
+
     def _measure(self, step: int) -> Metrics:
-        # The result is logged with this step, so a pause waits for it. Only a cancel interrupts it.
-        state, unless_cancelled = self._state, partial(self._progress.update, stop_on=("cancel",))
-        unless_cancelled(phase="evaluating")
-        state.latest = metrics = self._runner.evaluate(self._held_out, unless_cancelled)
+        # A pause waits for a held-out loss, but not for held-out answers, which take far longer to sample.
+        state, update = self._state, self._progress.update
+        check_stop = update if self._task.sampler else partial(update, stop_on=("cancel",))
+        check_stop(phase="evaluating")
+        state.latest = metrics = self._runner.evaluate(self._held_out, check_stop)
         state.evaluated_step = step
         return metrics
 

@@ -31,6 +31,8 @@ class TrainingState:
     stale_evaluations: int = 0
     last_improvement: float | None = None
     rewards_have_differed: bool = False  # within any one group of sampled answers
+    # The metrics of `step`, while they wait for its evaluation. A resumed run evaluates, and then logs both.
+    unrecorded: Metrics | None = None
 
 
 class RunIdentity(Document):

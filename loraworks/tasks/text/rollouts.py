@@ -55,7 +55,9 @@ class Group:
 
     @property
     def rewards(self) -> list[float]:
-        return [answer.grade.reward for answer in self.answers]
+        """An answer that could not be graded ranks last, even where its 0 is above the others' rewards."""
+        lowest = min(answer.grade.reward for answer in self.answers)
+        return [lowest if answer.grade.error else answer.grade.reward for answer in self.answers]
 
 
 class _GroupSampling(Sampling):

@@ -13,6 +13,7 @@ from trl import GRPOConfig, GRPOTrainer
 import loraworks
 from loraworks.errors import InputError
 from loraworks.generation.generator import Generator
+from loraworks.grading.samples import Grade
 from loraworks.ipc.progress import Stopped
 from loraworks.tasks.text.objectives.grpo import advantages
 from tests.support import tiny
@@ -40,12 +41,16 @@ def job(settings, tmp_path_factory):
     }
 
 
-def sampled(ours, numbers, step=1, cache_bytes=2**24):
-    """Return each prompt's answers, as lists of tokens."""
+def sampled_groups(ours, numbers, step=1, cache_bytes=2**24):
     with ours.task.sampler.sampling(numbers, step, cache_bytes) as sampling:
         while sampling.is_busy:
             sampling.advance()
-        return [[answer.tokens for answer in group.answers] for group in sampling.groups()]
+        return sampling.groups()
+
+
+def sampled(ours, numbers, **options):
+    """Return each prompt's answers, as lists of tokens."""
+    return [[answer.tokens for answer in group.answers] for group in sampled_groups(ours, numbers, **options)]
 
 
 def trl_trainer(job, answers, output, **options):
@@ -151,6 +156,15 @@ def test_equal_rewards_have_no_advantage_even_where_their_mean_is_rounded():
     assert advantages([1e300, -1e300]) == pytest.approx([0.5**0.5, -(0.5**0.5)])
 
 
+def test_an_answer_that_cannot_be_graded_is_never_preferred(job):
+    with ready(job) as ours:
+        sampler, (group,) = ours.task.sampler, sampled_groups(ours, [0])
+        for answer, reward in zip(group.answers, (-1, -3, -3, 0), strict=True):
+            answer.grade = Grade(reward, error=None if reward else "It raised.")
+        found = [example.extras["advantage"] for example in sampler.examples([group])]
+    assert found == pytest.approx([1.5, -0.5, -0.5, -0.5], rel=1e-3)
+
+
 def files(output):
     timeless = [
         line | {"seconds": 0, "memory_bytes": 0} for line in tiny.read_jsonl(output / "metrics.jsonl")
@@ -159,21 +173,29 @@ def files(output):
 
 
 @pytest.mark.slow
-def test_a_pause_is_obeyed_while_sampling_and_the_run_ends_as_an_unbroken_one(job, tmp_path, monkeypatch):
-    job = job | {"kl_weight": 0.1, "eval_fraction": 0.3, "eval_steps": 2}
+def test_a_stop_is_obeyed_while_sampling_and_the_run_ends_as_an_unbroken_one(job, tmp_path, monkeypatch):
+    job = job | {"kl_weight": 0.1, "eval_fraction": 0.3, "eval_steps": 2, "load_best_model_at_end": True}
     loraworks.train(job, tmp_path / "unbroken")
     passes, seen, step = [], [], Generator.step
     monkeypatch.setattr(Generator, "step", lambda self: (passes.append(seen[-1]), step(self))[1])
 
-    def pause_in_step_two(progress):
-        seen.append(progress.current_step)
-        return "pause" if passes.count(1) == 3 else None
+    def stop_after_three_tokens(request, moment):
+        def answer(progress):
+            seen.append((progress.phase, progress.current_step))
+            return request if passes.count(moment) == 3 else None
 
-    with pytest.raises(Stopped):
-        train_with(job, tmp_path / "run", pause_in_step_two)
-    assert passes[-4:] == [0, 1, 1, 1]
+        passes.clear()
+        with pytest.raises(Stopped, match=request):
+            train_with(job, tmp_path / "run", answer, resume=(tmp_path / "run").exists())
+        assert (passes.count(moment), passes[-1]) == (3, moment)
+
+    stop_after_three_tokens("pause", ("training", 1))
+    stop_after_three_tokens("pause", ("evaluating", 1))  # that of step 2, which has been taken and is kept
+    assert (tmp_path / "run/checkpoints/step-000002").exists()
+    stop_after_three_tokens("cancel", ("training", 2))
+    stop_after_three_tokens("pause", ("evaluating", 3))
     with (tmp_path / "run/graded_answers.jsonl").open("a") as file:  # as if it had gone on, and been killed
-        file.write('{"format_version": 1, "step": 2}\n{"format_version": 1, "st')
+        file.write('{"format_version": 1, "step": 5}\n{"format_version": 1, "st')
     loraworks.train(job, tmp_path / "run", resume=True)
     assert tiny.same_tensors(tiny.adapter(tmp_path / "run"), tiny.adapter(tmp_path / "unbroken"))
     assert files(tmp_path / "run") == files(tmp_path / "unbroken")

@@ -113,6 +113,17 @@ def test_the_reference_is_worked_out_once_even_over_a_pause_and_a_longer_run(job
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["orpo", "simpo"])
+def test_a_paused_run_without_a_reference_ends_as_an_unbroken_one(job, tmp_path, objective):
+    job = job | {"objective": objective, "batch_size": 4, "max_steps": 4, "eval_fraction": 0, "dropout": 0.1}
+    loraworks.train(job, tmp_path / "unbroken")
+    with pytest.raises(Stopped):
+        train_with(job, tmp_path / "run", lambda now: "pause" if now.current_step == 2 else None)
+    loraworks.train(job, tmp_path / "run", resume=True)
+    assert tiny.same_tensors(tiny.adapter(tmp_path / "run"), tiny.adapter(tmp_path / "unbroken"))
+
+
 def test_the_chosen_answers_can_be_learnt_beside_dpo_or_alone(job, tmp_path):
     with (
         ready(job | {"next_token_weight": 0.5}) as both,
