@@ -1,5 +1,6 @@
 """GRPO on tiny models. Their answers are noise, so the graders reward what noise sometimes has."""
 
+import json
 import random
 from collections import Counter
 
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 import loraworks
-from loraworks.errors import InputError
+from loraworks.errors import GraderError, InputError
 from loraworks.generation.generator import Generator
 from loraworks.grading.samples import Grade
 from loraworks.ipc.progress import Stopped
@@ -301,6 +302,21 @@ def test_the_cache_is_in_the_plan_and_shrinks_to_fit(job):
     assert measured["kv_cache_bytes"] == roomy["kv_cache_bytes"]
     tight = loraworks.plan(job | {"memory_limit": measured["peak_memory_bytes"] - held // 2})
     assert (tight["fits"], "take turns" in tight["reason"]) == (True, True)
+
+
+@pytest.mark.slow
+def test_a_callers_function_gets_each_row_and_its_failures_are_counted(job, tmp_path):
+    def every_third_fails(sample, item):
+        seen.append(item)
+        return 1 / (len(seen) % 3) * len(sample["output_text"])
+
+    seen, job = [], {name: value for name, value in job.items() if name != "grader"}
+    report = loraworks.train(job | {"max_steps": 3}, tmp_path / "some", grader=every_third_fails)
+    assert Counter(map(json.dumps, seen)) == dict.fromkeys(map(json.dumps, ROWS), 4)
+    assert sum(line["ungraded_share"] for line in files(tmp_path / "some")[0]) == pytest.approx(1)
+    assert "8 of 24 answers could not be graded" in " ".join(report["notes"])
+    with pytest.raises(GraderError, match="64 of the last 64 answers"):
+        loraworks.train(job | {"max_steps": 20}, tmp_path / "all", grader=lambda sample, item: float("nan"))
 
 
 @pytest.mark.parametrize(
