@@ -7,6 +7,7 @@ python -m benchmarks.grpo speed [--steps N] [--peers NAME ...]
 
 import argparse
 import json
+import re
 import statistics
 import tempfile
 import time
@@ -50,6 +51,12 @@ def _reward(report: dict[str, Any], when: str) -> str:
     return f"{report[f'held_out_{when}']['reward']:.3f} ({low:.2f} to {high:.2f})"
 
 
+def _mentions(run: Path) -> float:
+    """Return the greedy score that the base model would have if the form of its answers did not matter."""
+    rows = map(json.loads, (run / "evaluations/exact_match.jsonl").read_text().splitlines())
+    return statistics.fmean(row["expected"] in re.findall(r"\d+", row["base"]) for row in rows)
+
+
 def learn(folder: Path, steps: int) -> None:
     """With the default learning rate. Greedy answers show what was gained beyond a surer way of sampling."""
     spec, started = job(folder, steps, held_out=128), time.monotonic()
@@ -69,6 +76,7 @@ def learn(folder: Path, steps: int) -> None:
     print(
         f"Greedy answers: {scores['base']['value']:.3f} right before, {scores['result']['value']:.3f} after."
     )
+    print(f"The right number was anywhere in {_mentions(folder / 'run'):.3f} of the base model's.")
     print("Verdicts:", [verdict["code"] for verdict in report["verdicts"]])
 
 
