@@ -1,24 +1,31 @@
 """Reading the first rows of a dataset, with no model and before any setting is chosen."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
+
+from pydantic import JsonValue
 
 from loraworks.data.images.captions import Captions
 from loraworks.data.images.collection import ImageCollection
 from loraworks.data.readers.rows import ReadOptions, Row, RowError, RowStats
 from loraworks.data.readers.sources import Source, Uploads, find_source
+from loraworks.data.records.columns import normalised
+from loraworks.data.records.feedback import LABEL_COLUMNS
+from loraworks.data.records.field_names import Hint, hint_of
 from loraworks.data.records.inferred_head import with_inferred_head
 from loraworks.data.records.reader import take_first_rows
 from loraworks.data.records.row_converter import RowConverter
-from loraworks.data.records.values import as_text, is_blank, parsed_if_possible
+from loraworks.data.records.values import as_flag, as_text, is_blank, parsed_if_possible
 from loraworks.errors import DataError, InputError, encodable
 from loraworks.formats.preview import Content, Preview, PreviewColumn
 from loraworks.spec import ImageSpec
 
 _COLUMNS, _CELL_CHARS, _NAME_CHARS = 100, 500, 1024
 _LONGEST_LABEL = 60
+_ITEM_CHARS, _ITEM_DEPTH = 32_000, 32
 
 
 def preview(spec: ImageSpec, uploads: Uploads, count: int, has_header: bool = True) -> Preview:
@@ -47,11 +54,14 @@ def preview(spec: ImageSpec, uploads: Uploads, count: int, has_header: bool = Tr
             for name in names
         ],
         rows=[[_shown(fields.get(name)) for name in names] for fields in valid[:count]],
+        items=[_item(fields) for fields in valid[:count]],
         has_more=len(valid) > count or next(rows, None) is not None,
         problem=problem,
     )
     if has_header:
         found.shape, found.parts = _shape_of(first, converter)
+        flags = (str(column.name) for column in found.columns if column.content == "flags")
+        found.feedback_column = next(filter(_names_feedback, flags), None)
         with suppress(InputError):
             (head,) = with_inferred_head(spec, dataset, uploads).heads
             found.label_column = head.column
@@ -99,6 +109,8 @@ def _content(cells: Sequence[Any]) -> Content:
     filled = [parsed_if_possible(cell) for cell in cells if not is_blank(cell)]
     if any(isinstance(cell, list | dict) for cell in filled):
         return "lists"
+    if {as_flag(cell) for cell in filled} == {True, False}:
+        return "flags"
     texts = [_shown(cell) for cell in filled]
     if texts and max(map(len, texts)) <= _LONGEST_LABEL and len(set(texts)) <= len(texts) / 2:
         return "labels"
@@ -106,6 +118,31 @@ def _content(cells: Sequence[Any]) -> Content:
         if list(map(float, texts)):
             return "numbers"
     return "text"
+
+
+def _names_feedback(name: str) -> bool:
+    return normalised(name) in LABEL_COLUMNS or hint_of(name) is Hint.GOOD_IF_TRUE
+
+
+def _item(fields: dict[str, Any]) -> Any:
+    with suppress(RecursionError):
+        if len(json.dumps(item := _as_json(fields, _ITEM_DEPTH), ensure_ascii=False)) <= _ITEM_CHARS:
+            return item
+    return None
+
+
+def _as_json(value: Any, depth: int) -> JsonValue:
+    if not depth:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {encodable(str(key)): _as_json(each, depth - 1) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_as_json(each, depth - 1) for each in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, str):
+        return encodable(value)
+    return value if value is None or isinstance(value, int) else _shown(value)
 
 
 def _shown(cell: Any) -> str:

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, JsonValue
 
-Content = Literal["text", "labels", "numbers", "lists"]
+Content = Literal["text", "labels", "flags", "numbers", "lists"]
 
 
 class PreviewColumn(BaseModel):
@@ -13,7 +13,7 @@ class PreviewColumn(BaseModel):
     name: str | int
     """How a setting names it. It is a position from 1 if the table was read without a header."""
     content: Content
-    """What its first cells hold. `labels` are short values that repeat."""
+    """What its first cells hold. `labels` are short values that repeat, and `flags` say true or false."""
 
 
 class Preview(BaseModel):
@@ -22,6 +22,8 @@ class Preview(BaseModel):
     columns: list[PreviewColumn]
     rows: list[list[str]]
     """A cell for each column, as text. A long one is cut, and ends with an ellipsis."""
+    items: list[dict[str, JsonValue] | None] = []
+    """The same rows whole, as a grader reads them. One that is too large or too deeply nested is null."""
     has_more: bool
     problem: str | None = None
     """Why the first invalid row, which `rows` leaves out, cannot be read."""
@@ -33,3 +35,5 @@ class Preview(BaseModel):
     """The column that holds each part of that shape, such as `prompt`."""
     label_column: str | int | None = None
     """The column that an encoder with no `heads` would learn, if exactly one looks like labels."""
+    feedback_column: str | None = None
+    """The column of flags whose name suggests that it says whether each row's answer is good."""

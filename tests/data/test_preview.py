@@ -49,6 +49,21 @@ def test_each_columns_content_is_named_and_a_long_cell_is_cut(tmp_path):
     assert (found.label_column, len(found.rows[0][0]), found.rows[0][0][-1]) == ("mood", 500, "…")
 
 
+def test_rows_are_given_whole_unless_they_are_too_large_or_too_deep(tmp_path):
+    rows = [{"a": "x " * 400, "b": [{"c": 1.5}]}, {"a": "x" * 40_000}, {"b": json.loads("[" * 40 + "]" * 40)}]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, [*rows, {"b": float("nan")}])))
+    assert of(path).items == [rows[0], None, None, {"b": None}]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_feedback"), [("Thumbs up", True), ("label", True), ("synthetic", False)]
+)
+def test_a_column_of_flags_is_taken_for_thumbs_only_by_its_name(tmp_path, name, is_feedback):
+    (path := tmp_path / "a.csv").write_text(f"prompt,response,{name}\nTea?,Here.,yes\nCake?,What?,no\n")
+    found = of(path)
+    assert (found.columns[-1].content, found.feedback_column) == ("flags", name if is_feedback else None)
+
+
 def test_a_number_is_a_name_in_a_header_and_a_position_without_one(tmp_path):
     (path := tmp_path / "a.csv").write_text("2023,2024\ntea,thé\n")
     assert [column.name for column in of(path).columns] == ["2023", "2024"]

@@ -109,4 +109,4 @@ def dataset_report(name: str, stats: Mapping[str, Any]) -> dict[str, Any]:
         "dropped": dict(stats["dropped"]),
         "invalid": list(stats["invalid"]),
         "notes": notes,
-    } | ({"labels": dict(stats["labels"])} if stats["labels"] else {})
+    } | {counts: dict(stats[counts]) for counts in ("labels", "feedback") if stats.get(counts)}
