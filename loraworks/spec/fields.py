@@ -64,9 +64,9 @@ def expect(wanted: str) -> WrapValidator:
 
 @dataclass(frozen=True)
 class RefersTo:
-    """Says in the JSON schema what a string names, so that a form can offer those to choose from."""
+    """Says in the JSON schema what a value names or holds, so that a form can give it a fitting control."""
 
-    what: Literal["column", "upload", "project", "module"]
+    what: Literal["column", "upload", "project", "module", "template", "json_schema"]
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         return handler(schema) | {"x-refers-to": self.what}

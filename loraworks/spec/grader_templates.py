@@ -5,6 +5,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, Field
 
+from loraworks.spec.fields import RefersTo
+
 # Other text in double braces stays as it is, so that a template can hold JSON or LaTeX.
 VARIABLE = re.compile(r"\{\{\s*+([A-Za-z_]\w*+)\.([^{}]*+)\}\}")
 OUTPUT_TEXT = "{{sample.output_text}}"
@@ -49,4 +51,4 @@ def _check(template: str) -> str:
     return template
 
 
-Template = Annotated[str, Field(max_length=50_000), AfterValidator(_check)]
+Template = Annotated[str, Field(max_length=50_000), AfterValidator(_check), RefersTo("template")]

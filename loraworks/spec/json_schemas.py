@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
+from loraworks.spec.fields import RefersTo
 from loraworks.system.sizes import KIB
 from loraworks.system.strict_json import check_json_size
 
@@ -21,4 +22,4 @@ def _within_limits(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-BoundedSchema = Annotated[dict[str, Any], AfterValidator(_within_limits)]
+BoundedSchema = Annotated[dict[str, Any], AfterValidator(_within_limits), RefersTo("json_schema")]

@@ -1,5 +1,7 @@
 """Debian's Chromium, driven by Playwright."""
 
+import csv
+import io
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
@@ -9,6 +11,11 @@ from tests.support.servers import program
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
 PATIENCE = 120_000  # milliseconds, for what waits on a process
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
+
+
+def table(*rows):
+    csv.writer(text := io.StringIO()).writerows(rows)
+    return text.getvalue().encode()
 
 
 def tab(page, name):

@@ -228,11 +228,27 @@ def test_any_figure_of_the_steps_gets_a_chart(page, visit, start):
     run = start(steps=1)
     visit(f"/projects/{run.id}")
     expect(titles := page.locator(".small-charts h2:visible")).to_have_count(3)
-    run.steps([line(2, reward=0.25, kl=0.01), line(3, reward=0.5, kl=0.02, eval_reward=0.75, odd_one=7)])
-    expect(titles).to_contain_text(["Reward", "KL", "Odd one", "Learning rate"])
-    page.get_by_role("group", name="Reward.").press("End")
+    run.steps([line(2, margin=0.25, kl=0.01), line(3, margin=0.5, kl=0.02, eval_margin=0.75, odd_one=7)])
+    expect(titles).to_contain_text(["Margin", "KL", "Odd one", "Learning rate"])
+    page.get_by_role("group", name="Margin.").press("End")
     expect(page.locator(".tip:visible")).to_have_text("Step 3Training0.5Held-out0.75")
-    expect(figure(page, "Held-out reward").first).to_have_text("0.75")
+
+
+def test_a_run_with_a_grader_shows_its_reward_wherever_others_show_a_loss(page, visit, start):
+    run, other = start(name="graded", grader={"type": "pattern", "pattern": "a"}), start(name="plain")
+    run.steps([line(31, reward=0.25, eval_reward=0.75, eval_loss=-0.75)])
+    say(run, current_reward=0.25, current_loss=1e-9, eval_loss=-0.75, eval_step=31)
+    say(other, current_loss=2, eval_loss=3, eval_step=30)
+    visit("/")
+    expect(page.get_by_role("row", name="graded").locator(".figure")).to_have_text(
+        ["0.25reward", "0.75reward"]
+    )
+    visit(f"/compare?ids={run.id},{other.id}")
+    expect(page.get_by_label("Metric")).to_have_value("reward")
+    expect(cells(page, "Results")).to_contain_text(["graded", "0.75", "0.25", "\u2013", "plain", "3.000"])
+    visit(f"/projects/{run.id}")
+    expect(figure(page, "Held-out reward")).to_have_text(["0.75", "at step 31"])
+    expect(page.locator("main").get_by_text("loss").filter(visible=True)).to_have_count(0)
 
 
 def test_follow_up_jobs_are_listed_cancelled_and_deleted(page, service, visit, start):

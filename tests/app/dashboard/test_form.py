@@ -10,7 +10,7 @@ import yaml
 from playwright.sync_api import expect
 
 from app.store import workers
-from tests.support import tiny_diffusion
+from tests.support import tiny, tiny_diffusion
 from tests.support.browser import MARKUP, drop
 from tests.support.service import Service
 from tests.support.store import Store, complete, offer
@@ -146,6 +146,61 @@ def test_another_goal_takes_away_what_the_last_one_set(page):
     page.get_by_role("radio", name="all-MiniLM-L6-v2").check()
     page.get_by_role("radio", name="Continue text").check()
     assert written(page).keys() == {"name", "dataset_id", "columns"}
+
+
+def test_a_second_head_is_added_with_its_own_column(page, service, llama):
+    start_with(page, "tickets.csv", b"ticket,topic,hours\n" + b"the bell,a,1.5\nthe rope,b,2\n" * 15)
+    page.get_by_role("radio", name="Classify").check()
+    find(page, "heads").get_by_role("button", name="Add to heads").click()
+    (head := page.get_by_role("group", name="heads 2")).get_by_label("name", exact=True).fill("effort")
+    head.get_by_label("kind").select_option("regression")
+    head.get_by_label("column", exact=True).select_option("hours")
+    page.get_by_label("Base model").fill(llama)
+    heads = [(each["kind"], each["column"]) for each in saved(page, service)["heads"]]
+    assert heads[1:] == [("regression", "hours")]
+
+
+def test_thumbs_are_suggested_and_only_the_good_answers_are_imitated(page):
+    start_with(page, "log.csv", b"prompt,response,thumbs_up\nTea?,Yes.,true\nCake?,What?,false\n")
+    expect(page.get_by_role("radio", name="Learn from thumbs")).to_be_checked()
+    roles = page.get_by_role("region", name="First rows").locator("th")
+    expect(roles).to_have_text(["promptPrompt", "responseAnswer", "thumbs_upThumb"])
+    page.get_by_role("radio", name="Answer like this").check()
+    assert (written(page)["columns"], written(page).get("objective")) == ({"train_if": "thumbs_up"}, None)
+
+
+def test_a_grader_or_a_teacher_stays_with_a_new_file_and_goes_with_its_goal(page):
+    start_with(page, "sums.csv", b"question,total\nTwo and two?,4\nSix and one?,7\n")
+    page.get_by_role("radio", name="Learn from a checker").check()
+    assert written(page)["grader"] == {"type": "number", "reference": "{{item.total}}"}
+    page.get_by_label("Grader", exact=True).select_option("json_schema")
+    page.get_by_label("schema", exact=True).first.fill('{"required": ["total"]}')
+    page.get_by_label("Longest answer").fill("9")
+    drop(page, "more.csv", QUESTIONS.replace(b"question", b"query"), page.locator(".training-file .chosen"))
+    expect(page.get_by_role("columnheader", name="query")).to_have_text("queryPrompt")
+    assert written(page)["grader"] == {"type": "json_schema", "schema": {"required": ["total"]}}
+
+    page.get_by_role("radio", name="Learn from a teacher").check()
+    page.get_by_role("radio", name="SmolLM2-135M-Instruct").check()
+    page.get_by_role("radiogroup", name="Suggested teachers").get_by_role("radio").check()
+    assert written(page)["teacher_model"] == "HuggingFaceTB/SmolLM2-360M-Instruct"
+    page.get_by_role("radio", name="Answer like this").check()
+    assert written(page).keys() == {"name", "dataset_id", "base_model"}
+
+
+def test_a_clones_grader_is_tried_on_typed_columns_and_a_tool_call(page, service, llama, tmp_path_factory):
+    row = {"prompt": "Book two seats.", "calls": [{"name": "book", "arguments": {"seats": 2}}]}
+    path = tiny.write_jsonl(tmp_path_factory.mktemp("calls") / "calls.jsonl", [row])
+    grader = {"type": "tool_call", "reference": "{{item.calls}}"}
+    original = service.create({"base_model": llama, "dataset_path": path, "grader": grader})
+    page.goto(f"/#/projects/{original}/clone")
+    expect(page.get_by_role("radio", name="Learn from a checker")).to_be_checked()
+    page.get_by_label("The row's calls").fill(json.dumps(row["calls"]))
+    page.get_by_label("The tool that it calls").fill("book")
+    for seats, reward in ((2, 1), (3, 0)):
+        page.get_by_label("The call's arguments").fill(json.dumps({"seats": seats}))
+        page.get_by_role("button", name="Grade", exact=True).click()
+        expect(page.locator(".grade")).to_have_text(f"Reward {reward}")
 
 
 def test_only_models_that_fit_the_pool_are_suggested(page, service):

@@ -14,7 +14,7 @@ import yaml
 from playwright.sync_api import expect
 
 from tests.support import classifier, tiny
-from tests.support.browser import MARKUP, PATIENCE, drop
+from tests.support.browser import MARKUP, PATIENCE, drop, table
 from tests.support.service import Service
 
 pytestmark = pytest.mark.browser
@@ -28,8 +28,7 @@ def service(tmp_path_factory):
 
 def spreadsheet(head, answer):
     rows = [[f"{MARKUP} {each['messages'][0]['content']}", answer] for each in tiny.conversations(40)]
-    csv.writer(text := io.StringIO()).writerows([head, *rows])
-    return text.getvalue().encode()
+    return table(head, *rows)
 
 
 def choose(page, **settings):
@@ -126,13 +125,13 @@ def test_from_dropping_a_csv_to_a_live_curve_a_download_and_a_chat(page, service
 
 
 def test_a_classifier_with_a_test_file_is_trained_from_two_spreadsheets(page, service, tmp_path):
-    def table(rows):
-        return "\n".join(["ticket,mood", *(f"{row['text']},{row['mood']}" for row in rows)]).encode()
+    def tickets(rows):
+        return table(["ticket", "mood"], *([row["text"], row["mood"]] for row in rows))
 
     page.goto("/#/new")
-    drop(page, "tickets.csv", table(classifier.ROWS))
+    drop(page, "tickets.csv", tickets(classifier.ROWS))
     expect(page.get_by_role("radio", name="Classify")).to_be_checked(timeout=PATIENCE)
-    drop(page, "exam.csv", table(classifier.HELD_OUT), page.get_by_label("Test file").locator(".drop"))
+    drop(page, "exam.csv", tickets(classifier.HELD_OUT), page.get_by_label("Test file").locator(".drop"))
     page.get_by_label("Or a number of steps").fill("2")
     page.get_by_label("Base model").fill(tiny.save_model(tmp_path / "bert", "bert"))
     page.keyboard.press("Enter")

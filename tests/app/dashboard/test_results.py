@@ -1,7 +1,6 @@
 """Learning from a trained model and putting it to use, with a real worker."""
 
 import csv
-import io
 import json
 import zipfile
 from pathlib import Path
@@ -14,7 +13,7 @@ from app.store.results import TrainingSummary
 from loraworks.formats.report import RunReport
 from tests.export.gguf import cases
 from tests.support import classifier, templates, thinking
-from tests.support.browser import MARKUP, PATIENCE, drop, tab
+from tests.support.browser import MARKUP, PATIENCE, drop, tab, table
 from tests.support.service import Service
 from tests.support.store import complete
 
@@ -35,11 +34,6 @@ def trained(service, settings):
     report = RunReport.model_validate_json((folder / "report.json").read_bytes())
     summary = TrainingSummary.from_report(report, settings["base_model"])
     return complete(service, project, folder.name, result=summary.model_dump()), folder
-
-
-def table(*rows):
-    csv.writer(text := io.StringIO()).writerows(rows)
-    return text.getvalue().encode()
 
 
 def downloaded(page, name):

@@ -8,7 +8,15 @@ import { card, heading, swatch, table } from "../parts/blocks.js";
 import { link } from "../parts/buttons.js";
 import { chart } from "../parts/chart.js";
 import { leadingScore, lineOf, logSwitch, metric, metricNames } from "../parts/metrics.js";
-import { asItRan, automatic, heldOutLoss, shownSetting, throughput } from "../parts/outcome.js";
+import {
+  asItRan,
+  automatic,
+  heldOutValue,
+  measureOf,
+  shownSetting,
+  throughput,
+  trainingValue,
+} from "../parts/outcome.js";
 import { empty, linkNotice, notice } from "../parts/states.js";
 import { statusBadge, stoppedEarly } from "../parts/status.js";
 import { same, specSettings } from "../spec/schema.js";
@@ -73,7 +81,8 @@ export default async function compare({ query, signal }) {
     const edited = projects.filter((project) => Object.keys(project.settings_before_edit).length);
     title.textContent = `Compare ${format.counted(runs.length, "run")}`;
     drawNotes(ids.length - runs.length, edited.map(format.projectName));
-    drawChoices(metricNames({ loss: null }, ...runs.map((run) => run.series)));
+    const names = metricNames({ loss: null }, ...runs.map((run) => run.series));
+    drawChoices([...new Set([...measuresOf(runs), ...names])]);
     drawResults(projects);
     drawDifferences(rows, projects.map(format.projectName));
     redraw();
@@ -118,6 +127,8 @@ const named = ({ project, color }) =>
     h("span.clipped", format.projectName(project)),
   );
 
+const measuresOf = (runs) => [...new Set(runs.map(({ project }) => measureOf(project)))];
+
 function resultsTable(runs) {
   const scores = runs.map(({ series, report }) => leadingScore(series, report));
   const lead = scores.find(Boolean);
@@ -127,14 +138,21 @@ function resultsTable(runs) {
     return [
       named(run),
       ...(lead ? [lead.shown(score)] : []),
-      format.loss(heldOutLoss(project, series)),
-      format.loss(project.current_loss),
+      ...measuresOf(runs).flatMap((name) =>
+        [heldOutValue(project, series), trainingValue(project)].map((value) =>
+          metric(name).shown(name === measureOf(project) ? value : null),
+        ),
+      ),
       [format.count(project.current_step), stoppedEarly(project) && h("p.muted.unbroken", "stopped early")],
       format.count(throughput(project, report)),
       statusBadge(project),
     ];
   });
-  const figures = ["Held-out loss", "Training loss", "Steps", "Tokens a second"];
+  const figures = [
+    ...measuresOf(runs).flatMap((name) => [`Held-out ${name}`, `Training ${name}`]),
+    "Steps",
+    "Tokens a second",
+  ];
   return table("Results", ["Run", ...(lead ? [metric(lead.name).label] : []), ...figures, "Status"], rows);
 }
 

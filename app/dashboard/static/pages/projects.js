@@ -7,7 +7,8 @@ import { every } from "../live.js";
 import { heading, meter, prose } from "../parts/blocks.js";
 import { button, link } from "../parts/buttons.js";
 import { icon } from "../parts/icons.js";
-import { asItRan, heldOutLoss } from "../parts/outcome.js";
+import { metric } from "../parts/metrics.js";
+import { asItRan, heldOutValue, measureOf, trainingValue } from "../parts/outcome.js";
 import { empty, linkNotice } from "../parts/states.js";
 import { outlook, statusBadge, statusName, stepsDone } from "../parts/status.js";
 import { MOST_COMPARED } from "./compare.js";
@@ -226,7 +227,10 @@ function row(first, pick) {
       ? h("p.muted.clipped", { title: note }, project.queue_note && `${outlook(project)}. `, prose(note))
       : h(".row.apart.muted", h("span", stepsDone(project)), h("span", outlook(project)));
     const progress = [meter(project.progress, "Progress", project.status), words];
-    const losses = [project.current_loss, heldOutLoss(project)].map(format.loss);
+    const losses = [trainingValue(project), heldOutValue(project)].map((value) => [
+      metric(measureOf(project)).shown(value),
+      value != null && measureOf(project) === "reward" && h("p.muted", "reward"),
+    ]);
     [statusBadge(project), progress, ...losses, format.ago(project.created_at)].forEach((content, at) =>
       fill(cells[at], content),
     );

@@ -63,8 +63,17 @@ function classTable({ head, rows }, datasets) {
   return [h(".row.apart", h("h3", title), h("span.muted", about)), h(".classes", shown)];
 }
 
-/** What is learnt: tokens, or else the heads' classes or numbers. */
-function learnt({ trained_tokens: trained, total_tokens: total, datasets }, classes) {
+/** Prompts for a grader have neither tokens nor labels to learn. */
+const isOfPrompts = ({ trained_tokens: trained, datasets }) =>
+  !trained && !datasets.some(({ labels }) => labels);
+
+/** What is learnt: thumbs, tokens, or else the heads' classes or numbers. */
+function learnt(report, classes) {
+  const { trained_tokens: trained, total_tokens: total, datasets } = report;
+  const thumbs = (label) => datasets.reduce((sum, { feedback }) => sum + (feedback?.[label] ?? 0), 0);
+  if (thumbs("false") && !thumbs("other"))
+    return ["Good answers", format.count(thumbs("true")), `and ${format.count(thumbs("false"))} bad`];
+  if (isOfPrompts(report)) return ["Prompt tokens", format.short(total), "the model writes the answers"];
   if (trained)
     return [
       "Trained tokens",
@@ -94,11 +103,12 @@ function text(report) {
     h(
       ".row.apart",
       h("h3", "What the model sees"),
-      h(
-        "span.muted",
-        h("mark", "Highlighted"),
-        report.trained_tokens ? " tokens are trained" : " labels are learnt",
-      ),
+      !isOfPrompts(report) &&
+        h(
+          "span.muted",
+          h("mark", "Highlighted"),
+          report.trained_tokens ? " tokens are trained" : " labels are learnt",
+        ),
     ),
     report.samples.map(sample),
     h(".row.apart", h("h3", "Lengths"), h("span.muted", `The median is ${format.count(lengths.median)}`)),

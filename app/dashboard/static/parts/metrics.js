@@ -10,6 +10,10 @@ const METRICS = {
   tokens_per_second: { label: "Tokens a second", shown: format.count, fromZero: true },
   memory_bytes: { label: "Memory", shown: format.bytes, bytes: true, noisy: false, fromZero: true },
   grad_norm: { label: "Gradient norm" },
+  completion_length: { label: "Answer length, in tokens", fromZero: true },
+  truncated_share: { label: "Answers cut off", fromZero: true },
+  no_signal_share: { label: "Groups with equal rewards", fromZero: true },
+  ungraded_share: { label: "Answers that the grader failed on", fromZero: true },
   eval_perplexity: { label: "Held-out perplexity" },
   skipped: { label: "Skipped steps", noisy: false, fromZero: true },
 };
@@ -18,14 +22,14 @@ const BOOKKEEPING = ["epoch", "tokens", "seconds"];
 const ABBREVIATIONS = /^(kl|f1|mae)(?=$|[ _])/;
 
 /** "eval_accuracy/mood" is "Held-out accuracy (mood)". */
-export function measureName(name) {
+function measureName(name) {
   const [, heldOut, measure, part] = /^(eval_)?([^/]*)(?:\/(.*))?$/s.exec(name);
   const words = measure.replace(ABBREVIATIONS, (short) => short.toUpperCase());
   return format.capital(`${heldOut ? "held-out " : ""}${words}${part ? ` (${part})` : ""}`);
 }
 
 /** Whether a measure is a share of the rows, and so is shown in percent. */
-export const isShare = (name) => /^(\w+_)?(accuracy|f1)(\/|$)/.test(name);
+export const isShare = (name) => /^(\w+_)?(accuracy|f1|share|pass_rate)(\/|$)/.test(name);
 
 /** Any name will do, so that a new figure in metrics.jsonl needs no line here. */
 export const metric = (name) => ({
@@ -61,17 +65,16 @@ export function logSwitch(onChange) {
 }
 
 // The measures that say more than a loss does, the most telling first.
-const SCORES = [/^reward$/, /^(accuracy|f1)\/(?!next_token$)/, /^(mae|cosine)\//];
+const SCORES = [/^(accuracy|f1)\/(?!next_token$)/, /^(mae|cosine)\//];
 
 /** The one score of a run that a reader most wants, if it has any: { name, label, shown, value, detail }. */
 export function leadingScore(series, report) {
   const names = Object.keys(series).filter((name) => series[name].steps.length);
-  const name = SCORES.flatMap((pattern) => [
+  const name = SCORES.map((pattern) =>
     names.find((each) => each.startsWith("eval_") && pattern.test(each.slice("eval_".length))),
-    names.find((each) => each === "reward" && pattern.test(each)),
-  ]).find(Boolean);
+  ).find(Boolean);
   if (!name) return null;
-  const exported = name.startsWith("eval_") ? report?.held_out_after?.[name.slice("eval_".length)] : null;
+  const exported = report?.held_out_after?.[name.slice("eval_".length)];
   const [{ steps, values }, [label, part]] = [series[name], metric(name).label.split(/ \((.*)\)$/s)];
   const detail = [part, exported == null && `at step ${format.count(steps.at(-1))}`]
     .filter(Boolean)

@@ -12,11 +12,20 @@ const IN_PLAN = {
   use_gradient_checkpointing: "gradient_checkpointing",
 };
 
-/** The held-out loss of trained weights. Until a run's first evaluation, `eval_loss` is the base model's. */
-export function heldOutLoss(project, series) {
+/** What a run is judged by. With a grader, the training loss says little, and `eval_loss` is minus the reward. */
+export const measureOf = (project) => (asItRan(project).grader ? "reward" : "loss");
+
+/** That measure, for an `eval_loss`. */
+export const fromEvalLoss = (project, value) =>
+  value != null && measureOf(project) === "reward" ? 0 - value : value;
+
+export const trainingValue = (project) => project[`current_${measureOf(project)}`];
+
+/** The measure of trained weights. Until a run's first evaluation, `eval_loss` is the base model's. */
+export function heldOutValue(project, series) {
   const isTrained =
     project.status === "completed" || project.eval_step > 0 || series?.eval_loss?.steps.length;
-  return isTrained ? project.eval_loss : null;
+  return isTrained ? fromEvalLoss(project, project.eval_loss) : null;
 }
 
 /** The mean over a completed run, and over the latest steps of any other. */

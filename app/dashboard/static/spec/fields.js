@@ -9,14 +9,20 @@
 import { h, uniqueId } from "../dom.js";
 import { prose } from "../parts/blocks.js";
 import { choiceEditor, projectEditor, ticksEditor } from "./editors/choices.js";
-import { columnEditor, columnsEditor } from "./editors/columns.js";
+import { columnEditor, columnsEditor, templateEditor } from "./editors/columns.js";
 import { groupEditor, unionEditor } from "./editors/groups.js";
 import { listEditor, mappingEditor, tupleEditor } from "./editors/lists.js";
-import { isLongText, linesEditor, textEditor } from "./editors/text.js";
+import { isLongText, jsonEditor, linesEditor, textEditor } from "./editors/text.js";
 import { uploadEditor } from "./editors/upload.js";
 import { choicesOf, described } from "./schema.js";
 
-const BY_REFERENCE = { upload: uploadEditor, project: projectEditor, column: columnEditor };
+const BY_REFERENCE = {
+  upload: uploadEditor,
+  project: projectEditor,
+  column: columnEditor,
+  template: templateEditor,
+  json_schema: jsonEditor,
+};
 
 const isShortText = (kind) => kind.type === "string" && !isLongText(kind);
 

@@ -4,7 +4,8 @@ import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { field } from "../../spec/fields.js";
 import { settingAt } from "../../spec/schema.js";
-import { GOALS } from "./goals.js";
+import { firstGoal, goalIn, GOALS } from "./goals.js";
+import { graderTrial } from "./grader_trial.js";
 import { suitsOtherGoal } from "./models.js";
 import { radioCards } from "./radio_cards.js";
 
@@ -13,9 +14,13 @@ const GOAL_SETTINGS = ["columns", "heads", "next_token_weight", "ignore_columns"
 // Stands in for the preview of data that has none, such as a file on the server. Any goal may then be chosen.
 const UNREAD = { columns: [], parts: {}, shape: null, label_column: null, images: null };
 
-const firstGoal = (test) => Object.keys(GOALS).find((name) => test(GOALS[name]));
+// These parts say something about a row, and the service still finds the others by itself.
+const FLAGS = ["columns.label", "columns.train_if"];
+
 const shownWith = (goal) =>
-  Object.keys({ ...goal?.fields, ...goal?.usual }).filter((name) => !name.includes("."));
+  Object.keys({ ...goal?.fields, ...goal?.modelFields, ...goal?.usual }).filter(
+    (name) => !name.includes("."),
+  );
 
 /** The columns that a spec names, each with the setting that does. */
 export const namedColumns = ({ columns = {}, heads = [] }) => [
@@ -26,7 +31,9 @@ export const namedColumns = ({ columns = {}, heads = [] }) => [
 /** The columns that the service finds by itself, if the draft's goal reads the file in that way. */
 function detectedColumns({ preview, view, spec }) {
   const goal = GOALS[view.goal];
-  if (!preview || !goal || goal.start(preview).columns) return {};
+  if (!preview || !goal) return {};
+  if (namedColumns({ columns: goal.start(preview, spec).columns }).some(([name]) => !FLAGS.includes(name)))
+    return {};
   const parts = Object.entries(preview.parts).filter(([part]) => !(spec.heads && part === "label"));
   return Object.fromEntries(parts.map(([part, column]) => [`columns.${part}`, column]));
 }
@@ -46,13 +53,17 @@ export function chooseGoal(draft, name) {
   const [old, goal] = [GOALS[draft.view.goal], GOALS[name]];
   const unused = goal ? shownWith(old).filter((each) => !shownWith(goal).includes(each)) : [];
   const changes = Object.fromEntries([...GOAL_SETTINGS, ...unused].map((each) => [each, undefined]));
+  if (!goal || goal !== old) changes.objective = goal?.objective;
   if (goal && goal !== old) {
     if (suitsOtherGoal(draft.spec.base_model, goal)) changes.base_model = undefined;
     const test = testAt(draft, old);
     if (draft.get(test))
       changes[test] = goal.evaluation && { kind: goal.evaluation, id: draft.get(`${test}.id`) };
   }
-  draft.update({ ...changes, ...goal?.start(draft.preview ?? UNREAD) }, { goal: name, file: draft.file });
+  draft.update(
+    { ...changes, ...goal?.start(draft.preview ?? UNREAD, draft.spec) },
+    { goal: name, file: draft.file },
+  );
 }
 
 /** The path of the evaluation that is the goal's test file, whether or not there is one yet. */
@@ -66,10 +77,11 @@ function followFile(draft) {
   const { file, preview, view, spec } = draft;
   const isSettled = view.file?.id === file?.id && view.file?.header === file?.header;
   if (isSettled && view.goal) return;
-  const suggested = preview && firstGoal((goal) => goal.suggests(preview));
+  const suggested = preview && firstGoal((goal) => goal.suggests?.(preview));
   if (isSettled) {
     // With no head, labels are learnt as classes by an encoder and as answers by a decoder.
-    const goal = firstGoal(({ isIn }) => isIn(spec)) ?? (suggested === "classify" ? null : suggested);
+    // Whether thumbs are learnt as such depends on other settings.
+    const goal = goalIn(spec) ?? (["classify", "thumbs"].includes(suggested) ? null : suggested);
     return goal && draft.update({}, { goal });
   }
   if (!preview) return;
@@ -78,7 +90,8 @@ function followFile(draft) {
     preview.columns.some(({ name }) => name === column || `${column}`.startsWith(`${name}.`));
   const stillFits = named.length > 0 && named.every((column) => isThere(column) || `${column}`.includes("{"));
   if (stillFits) return draft.update({}, { file });
-  chooseGoal(draft, suggested ?? (GOALS[view.goal]?.takes(preview) ? view.goal : undefined));
+  const kept = GOALS[view.goal]?.takes(preview) ? view.goal : undefined;
+  chooseGoal(draft, kept && !GOALS[kept].suggests ? kept : (suggested ?? kept));
 }
 
 export function goalPicker(draft, settings) {
@@ -99,7 +112,7 @@ export function goalPicker(draft, settings) {
     },
   );
   const fields = draft.section(
-    () => [draft.view.goal, detectedColumns(draft), Boolean(draft.source)],
+    () => [draft.view.goal, detectedColumns(draft), Boolean(draft.source), draft.file],
     (name, detected, hasData) =>
       hasData && goalFields(draft, settings, GOALS[name] ?? { columns: {} }, detected),
   );
@@ -110,11 +123,14 @@ function goalFields(draft, settings, goal, detected) {
   const known = (name) => name.split(".")[1] in settings.columns.kinds[0].properties;
   const isFound = Object.keys(detected).length > 0;
   const own = Object.keys(goal.columns).filter(
-    (name) => !isFound || name in detected || !name.startsWith("columns"),
+    (name) => !isFound || name in detected || !name.startsWith("columns") || FLAGS.includes(name),
   );
-  const columns = [...new Set([...Object.keys(detected).filter(known), ...own])].map((name) => {
+  const flags = FLAGS.filter((name) => draft.get(name) !== undefined);
+  const columns = [...new Set([...Object.keys(detected).filter(known), ...own, ...flags])].map((name) => {
     const found = name in detected && { initial: detected[name], initialIs: "detected" };
-    return field({ ...settingAt(settings, name), description: "", ...found }, draft, { label: labelOf(draft, name) });
+    return field({ ...settingAt(settings, name), description: "", ...found }, draft, {
+      label: labelOf(draft, name),
+    });
   });
   const others = Object.entries(goal.fields ?? {}).map(([name, label]) =>
     field({ ...settingAt(settings, name), required: true }, draft, { label }),
@@ -125,8 +141,16 @@ function goalFields(draft, settings, goal, detected) {
   });
   return [
     h(".fields", columns, others),
+    goal.objectives && objectivePicker(draft, goal.objectives),
+    goal.fields?.grader && graderTrial(draft),
     h(".fields.paired", validation, goal.evaluation && testField(draft, settings, goal)),
   ];
+}
+
+/** `auto` comes to the first of them. */
+function objectivePicker(draft, cards) {
+  const chosen = () => draft.spec.objective ?? cards[0].value;
+  return radioCards(draft, "Objective", cards, chosen, (name) => draft.set("objective", name));
 }
 
 function testField(draft, settings, goal) {

@@ -3,14 +3,17 @@
 //   title, about   what its button says
 //   takes          whether a file's preview could serve it
 //   suggests       whether the preview says that it is what the file is for. The first such goal is chosen.
-//   isIn           whether a spec alone shows that it has this goal. The first such goal is taken.
+//                  A goal without it needs more than the file, so only the user chooses it.
+//   isIn           whether a spec alone shows that it has this goal
+//   objective      the `objective` that it sets. `objectives` are several to choose from.
 //   columns        the settings that name its columns, each with its label
-//   start          the settings that choosing it gives, for a preview
-//   fields         further settings to show with its columns, and `usual` those for the Settings card
+//   start          the settings that choosing it gives, for a preview and the spec so far
+//   fields         further settings to show with its columns. `modelFields` and `usual` are for the next cards.
 //   evaluation     the kind of evaluation that its test file gets
 //   models         its list in models.js
 
 const TRY_PROMPTS = { sample_prompts: "Prompts to try before and after" };
+const PROMPT_AND_ANSWER = { "columns.prompt": "Prompt", "columns.completion": "Answer" };
 const OTHER_SHAPES = ["preference", "text", "tokens", "segments", "words", "sentence_pair"];
 
 const namesOf = (preview, ...contents) =>
@@ -19,10 +22,15 @@ const namesOf = (preview, ...contents) =>
     .map(({ name }) => name);
 
 /** The file's columns with sentences, in their order, and then its others. */
-const likelyTexts = (preview) => namesOf(preview, "text", "labels", "lists", "numbers");
+const likelyTexts = (preview) => namesOf(preview, "text", "labels", "lists", "numbers", "flags");
 
 const isTable = (preview, columns) => !preview.images && preview.columns.length >= columns;
 const hasAnswers = ({ shape }) => Boolean(shape) && !OTHER_SHAPES.includes(shape);
+const hasThumbs = (preview) =>
+  hasAnswers(preview) &&
+  Boolean(preview.feedback_column) &&
+  preview.feedback_column !== preview.parts.completion;
+const takesAnswers = (preview) => hasAnswers(preview) || isTable(preview, 2);
 
 /** Gives the parts the likeliest columns, in order. A part that the service finds by itself keeps its column. */
 function guessed(preview, ...parts) {
@@ -34,7 +42,8 @@ function guessed(preview, ...parts) {
 
 function classifier(preview) {
   const column =
-    preview.label_column ?? [...namesOf(preview, "labels", "numbers"), preview.columns.at(-1)?.name][0];
+    preview.label_column ??
+    [...namesOf(preview, "labels", "flags", "numbers"), preview.columns.at(-1)?.name][0];
   const isNumbers = column !== preview.label_column && namesOf(preview, "numbers").includes(column);
   const text = [preview.parts.text, preview.parts.prompt, ...likelyTexts(preview)].find(
     (name) => name !== undefined && name !== column,
@@ -48,15 +57,46 @@ function classifier(preview) {
   };
 }
 
+/** Of answers with thumbs, only the good ones are to be imitated. */
+function answers(preview) {
+  if (hasThumbs(preview)) return { columns: { train_if: preview.feedback_column } };
+  return hasAnswers(preview) ? {} : guessed(preview, "prompt", "completion");
+}
+
+function thumbs(preview) {
+  const { columns } = hasAnswers(preview) ? {} : guessed(preview, "prompt", "completion");
+  return { columns: { ...columns, label: preview.feedback_column ?? namesOf(preview, "flags")[0] } };
+}
+
+// The grader to start from, by what the column of right answers holds.
+const CONTAINS = { type: "string_check", operation: "ilike" };
+const GRADERS = {
+  numbers: { type: "number" },
+  labels: CONTAINS,
+  flags: CONTAINS,
+  text: { type: "text_similarity" },
+};
+
+function checked(preview, spec) {
+  const { columns } = preview.parts.messages ? {} : guessed(preview, "prompt");
+  const others = preview.columns.filter(({ name }) => name !== columns?.prompt);
+  const isUsed = ({ name }) => Object.values(preview.parts).includes(name);
+  const right =
+    others.find(({ name }) => name === preview.parts.completion) ?? others.findLast((c) => !isUsed(c));
+  const usual = GRADERS[right?.content];
+  return { columns, grader: spec.grader ?? (usual && { ...usual, reference: `{{item.${right.name}}}` }) };
+}
+
 export const GOALS = {
   answer: {
     title: "Answer like this",
     about: "Reply to a prompt as your examples do.",
-    takes: (preview) => hasAnswers(preview) || isTable(preview, 2),
-    suggests: (preview) => hasAnswers(preview) && preview.parts.completion !== preview.label_column,
+    takes: takesAnswers,
+    suggests: (preview) =>
+      hasAnswers(preview) && !hasThumbs(preview) && preview.parts.completion !== preview.label_column,
     isIn: ({ columns = {} }) => columns.completion ?? columns.messages,
-    columns: { "columns.prompt": "Prompt", "columns.completion": "Answer" },
-    start: (preview) => (hasAnswers(preview) ? {} : guessed(preview, "prompt", "completion")),
+    columns: PROMPT_AND_ANSWER,
+    start: answers,
     usual: TRY_PROMPTS,
     evaluation: "exact_match",
     models: "chat",
@@ -65,7 +105,8 @@ export const GOALS = {
     title: "Classify",
     about: "Give each text a label or a score.",
     takes: (preview) => isTable(preview, 2),
-    suggests: (preview) => preview.label_column !== null && preview.shape !== "preference",
+    suggests: (preview) =>
+      preview.label_column !== null && preview.shape !== "preference" && !hasThumbs(preview),
     isIn: ({ heads }) => heads,
     columns: { "columns.text": "Text", "heads.0.column": "Label" },
     start: classifier,
@@ -78,7 +119,16 @@ export const GOALS = {
     about: "Favour the better of two answers.",
     takes: (preview) => preview.shape === "preference" || isTable(preview, 3),
     suggests: ({ shape }) => shape === "preference",
-    isIn: ({ columns }) => columns?.rejected,
+    isIn: ({ columns, objective }) => columns?.rejected || ["dpo", "orpo", "simpo"].includes(objective),
+    objectives: [
+      {
+        value: "dpo",
+        title: "DPO",
+        about: "The usual choice, for a model that can already write such answers.",
+      },
+      { value: "orpo", title: "ORPO", about: "Also learns to write the better answers." },
+      { value: "simpo", title: "SimPO", about: "For answers of very different lengths." },
+    ],
     columns: {
       "columns.prompt": "Prompt",
       "columns.chosen": "Better answer",
@@ -87,6 +137,48 @@ export const GOALS = {
     start: (preview) =>
       preview.shape === "preference" ? {} : guessed(preview, "prompt", "chosen", "rejected"),
     usual: TRY_PROMPTS,
+    models: "chat",
+  },
+  thumbs: {
+    title: "Learn from thumbs",
+    about: "Give more answers like the good ones, and fewer like the bad (KTO).",
+    takes: (preview) => hasThumbs(preview) || (isTable(preview, 3) && namesOf(preview, "flags").length > 0),
+    suggests: hasThumbs,
+    isIn: ({ columns }) => columns?.label,
+    objective: "kto",
+    columns: { ...PROMPT_AND_ANSWER, "columns.label": "Thumb" },
+    start: thumbs,
+    usual: TRY_PROMPTS,
+    models: "chat",
+  },
+  reward: {
+    title: "Learn from a checker",
+    about: "Try each prompt several times, and learn from a grader's rewards (GRPO).",
+    takes: (preview) => isTable(preview, 1),
+    isIn: ({ grader }) => grader,
+    objective: "grpo",
+    columns: { "columns.prompt": "Prompt" },
+    start: checked,
+    fields: { grader: "Grader" },
+    usual: {
+      max_completion_tokens: "Longest answer, in tokens",
+      num_generations: "Answers to each prompt",
+      ...TRY_PROMPTS,
+    },
+    evaluation: "grader",
+    models: "chat",
+  },
+  teacher: {
+    title: "Learn from a teacher",
+    about: "Come close to a larger model on your examples (distillation).",
+    takes: takesAnswers,
+    isIn: (spec) => spec.teacher_model,
+    objective: "distill",
+    columns: PROMPT_AND_ANSWER,
+    start: answers,
+    modelFields: { teacher_model: "Teacher" },
+    usual: TRY_PROMPTS,
+    evaluation: "exact_match",
     models: "chat",
   },
   continue: {
@@ -120,3 +212,10 @@ export const GOALS = {
     models: "images",
   },
 };
+
+export const firstGoal = (test) => Object.keys(GOALS).find((name) => test(GOALS[name]));
+
+/** The goal that a spec shows by itself, if any. An objective says more than the columns do. */
+export const goalIn = (spec) =>
+  firstGoal(({ objective, isIn }) => objective && (objective === spec.objective || isIn(spec))) ??
+  firstGoal(({ isIn }) => isIn(spec));

@@ -4,15 +4,15 @@ import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { field } from "../../spec/fields.js";
 import { chosenIn } from "../../spec/schema.js";
-import { GOALS } from "./goals.js";
-import { isSuggested, modelsFor } from "./models.js";
+import { goalIn, GOALS } from "./goals.js";
+import { isSuggested, modelsFor, teachersFor } from "./models.js";
 import { radioCards } from "./radio_cards.js";
 
 const DEVICE_NAMES = { cuda: "a GPU", mps: "an Apple GPU", cpu: "a CPU" };
 
 /** `projects` are the caller's latest, and `devices` the pool's kinds and sizes, the largest first. */
 export function modelPicker(draft, settings, projects, devices) {
-  const goalOf = (project) => Object.values(GOALS).find(({ isIn }) => isIn(chosenIn(project, settings)));
+  const goalOf = (project) => GOALS[goalIn(chosenIn(project, settings))];
 
   function suggestions(name) {
     const goal = GOALS[name] ?? GOALS.answer;
@@ -20,17 +20,16 @@ export function modelPicker(draft, settings, projects, devices) {
     const recent = [...new Set(alike.map((project) => project.base_model))].filter((id) => !isSuggested(id));
     const fitting = modelsFor(goal, devices);
     const offered = [...fitting, ...recent.slice(0, 2).map((id) => ({ id, about: "Used recently." }))];
-    const cards = offered.map(({ id, about }) => ({
-      value: id,
-      title: id.split("/").findLast(Boolean),
-      about,
-    }));
-    const choose = (id) => draft.set("base_model", id);
     return [
       h("p.muted", aboutPool(devices, fitting.length > 0)),
-      cards.length > 0 && radioCards(draft, "Suggested models", cards, () => draft.spec.base_model, choose),
+      modelCards(draft, "Suggested models", "base_model", offered),
     ];
   }
+
+  const teachers = ({ spec, view }) =>
+    GOALS[view.goal]?.modelFields?.teacher_model
+      ? teachersFor(spec.base_model, GOALS[view.goal], devices)
+      : [];
 
   // An adapter goes on only with the model that it was trained on.
   function continueFrom(id) {
@@ -46,9 +45,23 @@ export function modelPicker(draft, settings, projects, devices) {
   return [
     draft.section(() => [draft.view.goal], suggestions),
     field({ ...settings.base_model, description }, draft, { label: "Base model" }),
+    draft.section(
+      () => [GOALS[draft.view.goal]?.modelFields ?? {}],
+      (labels) => Object.entries(labels).map(([name, label]) => field(settings[name], draft, { label })),
+    ),
+    draft.section(
+      () => [teachers(draft)],
+      (offered) => modelCards(draft, "Suggested teachers", "teacher_model", offered),
+    ),
     (draft.resources.adapters.length > 0 || draft.spec.initial_project) &&
       field(earlier, draft, { label: "Continue from", set: continueFrom }),
   ];
+}
+
+function modelCards(draft, label, setting, models) {
+  const cards = models.map(({ id, about }) => ({ value: id, title: id.split("/").findLast(Boolean), about }));
+  const choose = (id) => draft.set(setting, id);
+  return cards.length > 0 && radioCards(draft, label, cards, () => draft.spec[setting], choose);
 }
 
 function aboutPool(devices, someFit) {

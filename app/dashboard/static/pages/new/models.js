@@ -34,6 +34,14 @@ const fits = ({ gib, gpu }, { kind, memory_bytes: bytes }) =>
 export const modelsFor = (goal, devices) =>
   MODELS[goal.models].filter((model) => !devices.length || devices.some((device) => fits(model, device)));
 
+/** The larger models of a student's family, which share its vocabulary. */
+export function teachersFor(student, goal, devices) {
+  const family = (id) => id.split("-")[0];
+  const fitting = modelsFor(goal, devices);
+  const at = fitting.findIndex(({ id }) => id === student);
+  return at < 0 ? [] : fitting.slice(at + 1).filter(({ id }) => family(id) === family(student));
+}
+
 export const isSuggested = (id) =>
   Object.values(MODELS).some((list) => list.some((model) => model.id === id));
 

@@ -7,7 +7,7 @@ import { card } from "../../parts/blocks.js";
 import { button, link } from "../../parts/buttons.js";
 import { empty, notice, waiting } from "../../parts/states.js";
 import { answer, callText, reasoning } from "./answers.js";
-import { labelled, sendOnEnter } from "./job_form.js";
+import { labelled, sendOnEnter } from "../../parts/job_form.js";
 import { toolBox } from "./tools.js";
 
 export function chat(run) {

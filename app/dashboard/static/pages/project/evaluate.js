@@ -4,7 +4,7 @@ import { h } from "../../dom.js";
 import { card } from "../../parts/blocks.js";
 import { button } from "../../parts/buttons.js";
 import { fileChoice, inputParts } from "./file_choice.js";
-import { jobForm, labelled } from "./job_form.js";
+import { jobForm, labelled } from "../../parts/job_form.js";
 import { jobList } from "./jobs.js";
 
 const NAME_LENGTH = 100;
@@ -25,6 +25,7 @@ function measuresOf({ project, description, documents: { report } }) {
     ["Whether it picks the right one of a row's choices", { kind: "multiple_choice" }],
   ];
   return [
+    ...(project.grader ? [["The reward from its grader", { kind: "grader" }]] : []),
     ...(description.tool_context ? [["Whether it makes the right tool calls", { kind: "tool_call" }]] : []),
     ...(description.chat ? ofAnswers : []),
     ["How well it predicts the text (perplexity)", { kind: "perplexity" }],
@@ -45,7 +46,9 @@ export function evaluateCard(run) {
   if (!measures.length) return null;
   const { chat, heads } = run.description;
   const parts =
-    chat && !heads.length ? { prompt: "Prompt", completion: "Answer" } : inputParts(run.description);
+    chat && !heads.length && !run.project.grader
+      ? { prompt: "Prompt", completion: "Answer" }
+      : inputParts(run.description);
   const [file, chosen] = fileChoice(run, parts);
   const measure = h(
     "select",

@@ -4,7 +4,7 @@ import { api } from "../../api.js";
 import { fill, h, redrawer } from "../../dom.js";
 import { card, prose } from "../../parts/blocks.js";
 import { isUnderWay } from "../../parts/status.js";
-import { jobForm, labelled } from "./job_form.js";
+import { jobForm, labelled } from "../../parts/job_form.js";
 import { jobList } from "./jobs.js";
 
 const ABOUT_QUANTIZATION = {

@@ -5,7 +5,7 @@ import { columnTitle, previewTable } from "../../parts/preview.js";
 import { notice, waiting } from "../../parts/states.js";
 import { uploadEditor } from "../../spec/editors/upload.js";
 import { Resources } from "../../spec/resources.js";
-import { labelled } from "./job_form.js";
+import { labelled } from "../../parts/job_form.js";
 
 /** The parts of `columns` that a model's input has, each with its title. */
 export function inputParts({ chat, heads, inputs }) {

@@ -4,15 +4,15 @@ import { download, projectPath } from "../../api.js";
 import { fill, h, redrawer } from "../../dom.js";
 import * as format from "../../format.js";
 import { card, figures } from "../../parts/blocks.js";
-import { button } from "../../parts/buttons.js";
+import { button, link } from "../../parts/buttons.js";
 import { chart } from "../../parts/chart.js";
 import { leadingScore, lineOf, logSwitch, metric, metricNames } from "../../parts/metrics.js";
-import { heldOutLoss, throughput } from "../../parts/outcome.js";
+import { fromEvalLoss, heldOutValue, measureOf, throughput, trainingValue } from "../../parts/outcome.js";
 import { empty, waiting } from "../../parts/states.js";
 
 const MACHINERY = ["learning_rate", "tokens_per_second", "memory_bytes"];
-// Any other metric says what has been learnt, and is drawn straight after the loss.
-const FOLDED = /^(grad_norm|skipped|perplexity|loss\/)|\/(router|next_token)$/;
+// Any other metric says what has been learnt, and is drawn straight after the main chart.
+const FOLDED = /^(grad_norm|skipped|perplexity|loss\b|ungraded_share)|\/(router|next_token)$/;
 const BEFORE_STEPS = {
   created: ["Not started yet", "Press Start, and its curves will be drawn here as it trains."],
   queued: ["Waiting for a worker", "It starts by itself, and its curves will be drawn here."],
@@ -25,7 +25,7 @@ const BEFORE_STEPS = {
 
 export function overview(run) {
   const [element, latest, before] = [h(".stack"), h(".card.latest"), h(".card")];
-  const charts = h(".stack", latest, lossCard(run), smallCharts(run));
+  const charts = h(".stack", latest, mainCard(run), smallCharts(run));
   const drawLatest = redrawer(latest, figures);
   const drawBefore = redrawer(before, (loaded, words) =>
     loaded ? empty("curve", ...words) : waiting("Loading the curves."),
@@ -48,16 +48,22 @@ function whyNoSteps({ project: { status }, log }) {
 }
 
 function latestFigures({ project, series, documents: { report, plan }, ofPictures }) {
-  const from = (value) => value != null && `from ${format.loss(value)}`;
-  const [heldOut, measured] = [heldOutLoss(project, series), series?.eval_loss?.steps.at(-1)];
+  const name = measureOf(project);
+  const { shown } = metric(name);
+  const from = (value) => value != null && `from ${shown(value)}`;
+  const [heldOut, measured] = [heldOutValue(project, series), series?.eval_loss?.steps.at(-1)];
   const when =
     heldOut == null
-      ? project.eval_loss != null && `${format.loss(project.eval_loss)} before training`
+      ? project.eval_loss != null && `${shown(fromEvalLoss(project, project.eval_loss))} before training`
       : measured && `at step ${format.count(measured)}`;
   const score = leadingScore(series ?? {}, report);
   return [
-    ["Training loss", format.loss(project.current_loss), from(series?.loss?.values[0])],
-    ["Held-out loss", format.loss(heldOut), from(report?.eval_loss_before) || when || "not measured"],
+    [`Training ${name}`, shown(trainingValue(project)), from(series?.[name]?.values[0])],
+    [
+      `Held-out ${name}`,
+      shown(heldOut),
+      from(fromEvalLoss(project, report?.eval_loss_before)) || when || "not measured",
+    ],
     ...(score ? [[score.label, score.shown(score.value), score.detail]] : []),
     [
       "Throughput",
@@ -84,21 +90,39 @@ function bothLines({ series, documents: { report } }, name) {
   return [training, heldOut];
 }
 
-function lossCard(run) {
-  const [picture, draw] = chart("Loss", true);
+/** An edit may change what a run is judged by, so the card is made for each measure. */
+function mainCard(run) {
+  const element = h(".slot");
+  let redraw;
+  const draw = redrawer(element, (name) => {
+    const [made, again] = measureCard(run, name);
+    redraw = again;
+    return made;
+  });
+  run.watch(["curves", "files"], () => {
+    draw(measureOf(run.project));
+    redraw();
+  });
+  return element;
+}
+
+/** An element, and the function that draws it again. */
+function measureCard(run, name) {
+  const [picture, draw] = chart(format.capital(name), true);
   const [logBox, isLog] = logSwitch(redraw);
 
   function redraw() {
-    draw({ ...metric("loss"), lines: bothLines(run, "loss"), log: isLog() });
+    draw({ ...metric(name), lines: bothLines(run, name), log: isLog() });
   }
 
-  run.watch(["curves", "files"], redraw);
+  const answers =
+    name === "reward" && link("Read its answers", `#/projects/${run.id}/results`, { small: true });
   const csv = button("CSV", () => download(projectPath(run.id, "metrics.csv")), {
     icon: "download",
     small: true,
     title: "Every step's metrics",
   });
-  return card("Loss", [logBox, csv], picture);
+  return [card(format.capital(name), [answers || logBox, csv], picture), redraw];
 }
 
 /** An element, and the function that draws it again. */
@@ -108,7 +132,7 @@ function smallCard(run, name, title) {
     const limit = name === "memory_bytes" ? run.documents.plan?.memory_budget_bytes : undefined;
     const lines = MACHINERY.includes(name)
       ? [lineOf(name, run.series, limit ? "In use" : title, 0)]
-      : bothLines(run, name);
+      : bothLines(run, name).slice(0, name === "loss" ? 1 : 2); // the held-out one is minus the reward
     draw({ ...metric(name), lines, limit });
   }
   return [card(title, null, picture), redraw];
@@ -124,16 +148,19 @@ function smallCharts(run) {
     if (drawn !== (drawn = JSON.stringify(found))) {
       for (const grid of [learnt, machinery, folded]) fill(grid);
       const names = new Set(found.map((name) => name.replace(/^eval_/, "")));
-      names.delete("loss");
-      redraws = [...names].map((name) => {
-        const [element, redraw] = smallCard(
-          run,
-          name,
-          metric(found.includes(name) ? name : `eval_${name}`).label,
-        );
-        gridOf(name).append(element);
-        return redraw;
-      });
+      names.delete(measureOf(run.project));
+      const isPart = (name) => name.startsWith("reward/");
+      redraws = [...names]
+        .sort((one, other) => isPart(other) - isPart(one))
+        .map((name) => {
+          const [element, redraw] = smallCard(
+            run,
+            name,
+            metric(found.includes(name) ? name : `eval_${name}`).label,
+          );
+          gridOf(name).append(element);
+          return redraw;
+        });
       more.hidden = !folded.firstChild;
     }
     for (const redraw of redraws) redraw();

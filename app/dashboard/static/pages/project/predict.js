@@ -4,7 +4,7 @@ import { h, redrawer } from "../../dom.js";
 import { card } from "../../parts/blocks.js";
 import { empty, waiting } from "../../parts/states.js";
 import { fileChoice, inputParts } from "./file_choice.js";
-import { jobForm, labelled } from "./job_form.js";
+import { jobForm, labelled } from "../../parts/job_form.js";
 import { jobList } from "./jobs.js";
 import { tryHeads } from "./try_heads.js";
 

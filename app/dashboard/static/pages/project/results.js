@@ -4,21 +4,22 @@ import { fill, h, redrawer } from "../../dom.js";
 import * as format from "../../format.js";
 import { card, table } from "../../parts/blocks.js";
 import { link } from "../../parts/buttons.js";
-import { isShare, measureName, metric } from "../../parts/metrics.js";
+import { isShare, metric } from "../../parts/metrics.js";
 import { empty, notice, waiting } from "../../parts/states.js";
 import { answer } from "./answers.js";
 import { classCards } from "./classes.js";
 import { evaluateCard } from "./evaluate.js";
-import { labelled } from "./job_form.js";
+import { gradedAnswers } from "./graded_answers.js";
+import { labelled } from "../../parts/job_form.js";
 import { pictures } from "./pictures.js";
 import { wrongRows } from "./wrong_rows.js";
 
 export function results(run) {
   const [first, details, evaluating, last] = [h(".slot"), h(".slot"), h(".slot"), h(".slot")];
-  const drawFirst = redrawer(first, (loaded, report, evaluations, drawn) => {
+  const drawFirst = redrawer(first, (loaded, report, evaluations, hasMore) => {
     if (report) return measures(report, evaluations);
     const text = "Measures and sample answers, before and after, appear when training has completed.";
-    return !drawn && h(".card", loaded ? empty("check", "No results yet", text) : waiting("Loading."));
+    return !hasMore && h(".card", loaded ? empty("check", "No results yet", text) : waiting("Loading."));
   });
   const drawDetails = redrawer(details, (found) => found.length > 0 && detailsOf(run, found));
   const drawEvaluating = redrawer(evaluating, (possible) => possible && evaluateCard(run));
@@ -33,7 +34,7 @@ export function results(run) {
   run.watch(["files"], () => {
     const { report, pictures: drawn } = run.documents;
     const evaluations = evaluationsOf(run);
-    drawFirst(Boolean(run.files), report, evaluations, Boolean(drawn));
+    drawFirst(Boolean(run.files), report, evaluations, Boolean(drawn) || run.has("graded_answers.jsonl"));
     // An evaluation with several measures has one file of rows.
     const withRows = Map.groupBy(
       evaluations.filter(({ path }) => run.has(path)),
@@ -43,7 +44,7 @@ export function results(run) {
     drawEvaluating(Boolean(run.description));
     drawLast(report);
   });
-  return h(".stack", pictures(run), first, details, evaluating, last);
+  return h(".stack", pictures(run), first, gradedAnswers(run), details, evaluating, last);
 }
 
 /** Those of the jobs, the newest first, and then training's. `path` is where its rows are, if it has any. */
@@ -79,8 +80,8 @@ function score(measure, { value, low, high } = {}) {
 
 function change(measure, before, after) {
   if (before == null || after == null || before === after) return format.NONE;
-  const lowerIsBetter = /loss|perplexity|error|mse|mae/.test(measure.split("/")[0]);
-  const judged = lowerIsBetter || /acc|f1|match|reward|margin|cosine/.test(measure);
+  const lowerIsBetter = /loss|perplexity|error|mse|mae|bad_reward/.test(measure.split("/")[0]);
+  const judged = lowerIsBetter || /acc|f1|match|reward|pass_rate|margin|cosine/.test(measure);
   const tone = !judged ? "muted" : after < before === lowerIsBetter ? "better" : "worse";
   const gap = Math.abs(after - before);
   const size = isShare(measure)
@@ -94,14 +95,21 @@ function change(measure, before, after) {
 const withInterval = (value, [low, high] = []) => ({ value, low, high });
 
 function measures(report, evaluations) {
-  const heldOut = Object.entries(report.held_out_after).map(([measure, value]) => ({
-    title: "Held-out data",
-    measure,
-    base: withInterval(report.held_out_before[measure], report.held_out_intervals_before?.[measure]),
-    result: withInterval(value, report.held_out_intervals_after?.[measure]),
-  }));
+  const isTelling = ([name, value]) =>
+    !("reward" in report.held_out_after && (name === "loss" || (name === "ungraded_share" && !value)));
+  const heldOut = Object.entries(report.held_out_after)
+    .filter(isTelling)
+    .map(([measure, value]) => ({
+      title: "Held-out data",
+      measure,
+      base: withInterval(report.held_out_before[measure], report.held_out_intervals_before?.[measure]),
+      result: withInterval(value, report.held_out_intervals_after?.[measure]),
+    }));
   const rows = [...heldOut, ...evaluations].map(({ title, measure, examples, base, result }) => [
-    [measureName(measure), h("p.muted", title, examples && `, ${format.counted(examples, "example")}`)],
+    [
+      measure === "loss" ? "Loss" : metric(measure).label,
+      h("p.muted", title, examples && `, ${format.counted(examples, "example")}`),
+    ],
     score(measure, base ?? {}),
     score(measure, result ?? {}),
     change(measure, base?.value, result?.value),

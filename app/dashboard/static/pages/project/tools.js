@@ -2,7 +2,7 @@
 
 import { fill, h } from "../../dom.js";
 import { button } from "../../parts/buttons.js";
-import { jobForm, labelled } from "./job_form.js";
+import { jobForm, labelled } from "../../parts/job_form.js";
 
 const TYPES = { string: "Text", number: "Number", integer: "Whole number", boolean: "True or false" };
 

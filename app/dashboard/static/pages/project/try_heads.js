@@ -6,7 +6,7 @@ import * as format from "../../format.js";
 import { card, meter } from "../../parts/blocks.js";
 import { notice, waiting } from "../../parts/states.js";
 import { inputParts } from "./file_choice.js";
-import { jobForm, labelled, sendOnEnter } from "./job_form.js";
+import { jobForm, labelled, sendOnEnter } from "../../parts/job_form.js";
 
 const TOP_LABELS = 5;
 const SHOWN_NUMBERS = 8; // of a vector

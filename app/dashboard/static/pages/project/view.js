@@ -3,7 +3,7 @@
 import { fill, h, redrawer } from "../../dom.js";
 import * as format from "../../format.js";
 import { meter } from "../../parts/blocks.js";
-import { asItRan } from "../../parts/outcome.js";
+import { asItRan, measureOf } from "../../parts/outcome.js";
 import { failure, skeleton } from "../../parts/states.js";
 import { outlook, statusBadge, stepsDone, stoppedEarly } from "../../parts/status.js";
 import { tabs } from "../../parts/tabs.js";
@@ -38,7 +38,7 @@ function top(run) {
   const drawStatus = redrawer(status, (status, phase) => statusBadge({ status, phase }));
   const drawAbout = redrawer(about, (model, created, owner) => [
     h("span", format.modelName(model)),
-    h("span.unbroken", format.moment(created), owner && ` · by ${owner}`),
+    h("span", h("span.unbroken", format.moment(created)), owner && ` · by ${owner}`),
   ]);
   const drawProgress = redrawer(progress, (share, status, ...words) => [
     meter(share, "Progress", status),
@@ -57,10 +57,15 @@ function top(run) {
   return [h("header.heading", h("div", h(".row", title, status), about), actions(run)), progress];
 }
 
+const whyStopped = (project, report) =>
+  report?.verdicts?.some(({ code }) => code === "no_reward_signal")
+    ? "the rewards never differed"
+    : `the held-out ${measureOf(project)} no longer improved`;
+
 function place({ project, documents: { report } }) {
   const kept = report?.exported_step;
   return [
-    stepsDone(project) + (stoppedEarly(project) ? ", as the held-out loss no longer improved" : ""),
+    stepsDone(project) + (stoppedEarly(project) ? `, as ${whyStopped(project, report)}` : ""),
     project.current_epoch && `epoch ${project.current_epoch}`,
     (kept < project.current_step || (kept && stoppedEarly(project))) && `step ${format.count(kept)} was kept`,
   ]

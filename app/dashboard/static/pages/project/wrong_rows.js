@@ -5,15 +5,16 @@ import { fill, h } from "../../dom.js";
 import * as format from "../../format.js";
 import { card } from "../../parts/blocks.js";
 import { button } from "../../parts/buttons.js";
+import { gradeView } from "../../parts/grade.js";
 import { notice, waiting } from "../../parts/states.js";
 import { breakable, callText } from "./answers.js";
 
 const [FIRST_PAGE, LATER_PAGES] = [8, 40];
+const TITLES = { perplexity: "Hardest rows", grader: "Lowest rewards" };
 const SHOWN_CHARACTERS = 300;
 
 /** `job` is null for an evaluation that ran with training. */
 export function wrongRows(run, { name, kind, job, path }) {
-  const byPerplexity = kind === "perplexity";
   // A base model has no head, so what it is scored on is only a constant guess.
   const withBase = !(kind === "classification" && run.description?.heads.length);
   const [list, end] = [h("ol.wrong-rows"), h(".slot", waiting("Loading the rows."))];
@@ -40,23 +41,27 @@ export function wrongRows(run, { name, kind, job, path }) {
     icon: "download",
     small: true,
   });
-  return card(byPerplexity ? "Hardest rows" : "Wrong rows", save, list, end);
+  return card(TITLES[kind] ?? "Wrong rows", save, list, end);
 }
 
 function row(
-  { place, input, expected, base, result, base_correct: wasRight, result_correct: isRight },
+  { place, input, expected, base, result, base_correct: wasRight, result_correct: isRight, ...graded },
   withBase,
 ) {
-  const part = (title, value, look = "") =>
-    value != null && h(`div${look}`, h("p.hint", title), expandable(asText(value)));
+  const part = (title, value, look = "", grade = {}) =>
+    value != null &&
+    h(`div${look}`, h("p.hint", title), expandable(asText(value)), grade.reward != null && gradeView(grade));
   const [tuned, before] =
     isRight === null ? ["Tuned perplexity", "Base perplexity"] : [withBase ? "Tuned" : "Predicted", "Base"];
   return h(
     "li",
     part(place, input, ".input"),
     part("Expected", expected),
-    part(tuned, result, isRight === false ? ".wrong" : ""),
-    withBase && part(wasRight ? "Base, which was right" : before, base),
+    part(tuned, result, isRight === false ? ".wrong" : "", {
+      reward: graded.result_reward,
+      reason: graded.reason,
+    }),
+    withBase && part(wasRight ? "Base, which was right" : before, base, "", { reward: graded.base_reward }),
   );
 }
 

@@ -45,6 +45,25 @@ export function columnEditor(setting, change, resources) {
   return { element: h(".stacked", list.control, box.control), control: list.control, show };
 }
 
+/** A grader's text, with a list from which a column or the model's answer is put in at the cursor. */
+export function templateEditor(setting, change, resources) {
+  const box = typed(textBox("textarea", setting), change, String, String);
+  const list = picker((variable) => {
+    const { control } = box;
+    control.setRangeText(`{{${variable}}}`, control.selectionStart, control.selectionEnd, "end");
+    list.control.selectedIndex = 0;
+    control.dispatchEvent(new Event("change"));
+    control.focus();
+  });
+  list.control.ariaLabel = `Insert into ${setting.name.split(".").at(-1)}`;
+  function show(value, file) {
+    const columns = namesIn(file, resources).map((name) => [`item.${name}`, columnTitle(name)]);
+    list.show([[undefined, "Insert…"], ...columns, ["sample.output_text", "The model's answer"]]);
+    box.show(value);
+  }
+  return { ...box, element: h(".template", box.control, list.control), show };
+}
+
 export function columnsEditor(setting, change, resources) {
   const [boxes, lines] = [tickList(change), linesEditor(setting, change)];
   lines.control.ariaLabel = `Type ${setting.name}, one to a line`;

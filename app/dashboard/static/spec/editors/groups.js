@@ -116,14 +116,23 @@ function startOf(kind) {
   return tag ? { [tag[0]]: tag[1] } : kind.const;
 }
 
+/** What one group's value has that another kind of group takes too, such as a grader's `reference`. */
+function carriedOver(value, from, to) {
+  const [old, members] = [membersOf(from ?? {}), membersOf(to)];
+  const isShared = ([key]) => members[key]?.refersTo && members[key].refersTo === old[key]?.refersTo;
+  return Object.fromEntries(Object.entries(value ?? {}).filter(isShared));
+}
+
 /** A select of the kinds, and below it the editor of the chosen one. */
 export function unionEditor(setting, change, resources) {
   const { kinds, required, initial } = setting;
   const body = h(".nested");
-  let chosen, inner;
+  let chosen, inner, current;
   const list = picker((at) => {
+    const kind = kinds[at];
+    const kept = kind && tagOf(kind) && carriedOver(current, kinds[chosen], kind);
     open(at);
-    change(kinds[at] && startOf(kinds[at]));
+    change(kept ? { ...startOf(kind), ...kept } : kind && startOf(kind));
   });
   const unset = initial === null ? (required ? "Choose one" : "Not set") : "The default";
   const options = [[undefined, unset], ...kinds.map((kind, at) => [at, titleOf(kind)])];
@@ -134,14 +143,11 @@ export function unionEditor(setting, change, resources) {
     const part = { ...setting, kinds: [kind], required: true, initial: null };
     inner = kind && !("const" in kind) ? editorOf(part, change, resources) : null;
     if (inner?.control) inner.control.ariaLabel = `The value of ${setting.name}`;
-    fill(
-      body,
-      kind?.description && h("p.hint", prose(plainText(kind.description))),
-      inner?.element,
-    );
+    fill(body, kind?.description && h("p.hint", prose(plainText(kind.description))), inner?.element);
   }
 
   function show(value, file) {
+    current = value;
     // A kind that has no value until one is typed stays chosen.
     const stays =
       chosen !== undefined && (value === undefined ? !startOf(kinds[chosen]) : matches(kinds[chosen], value));

@@ -6,7 +6,7 @@ import { described } from "../schema.js";
 
 export const isLongText = (kind) => kind.maxLength > 1024;
 
-function parsed(text) {
+export function parsed(text) {
   try {
     return JSON.parse(text);
   } catch {
@@ -60,6 +60,12 @@ export function textEditor(setting, change) {
   }
   return typed(box, change, read, (value) => writeName(String(value)));
 }
+
+/** For what users already have as JSON, and paste. The service refuses any other text by name. */
+export const jsonEditor = (setting, change) =>
+  typed(textBox("textarea", setting), change, parsed, (value) =>
+    typeof value === "string" ? value : JSON.stringify(value, null, 2),
+  );
 
 /** Names, one to a line. A list in brackets, as the docs write one, is understood too. */
 export function linesEditor(setting, change) {

@@ -1,7 +1,7 @@
-// The few controls that start something from a project's result, with the service's refusal under them.
+// The few controls that start something, with the service's refusal under them.
 
-import { fill, h, uniqueId } from "../../dom.js";
-import { notice } from "../../parts/states.js";
+import { fill, h, uniqueId } from "../dom.js";
+import { notice } from "./states.js";
 
 export function labelled(label, control) {
   control.id = uniqueId();
