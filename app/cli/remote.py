@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 from rich.table import Table
+from rich.text import Text
 
 import loraworks
 from app.cli import display
@@ -73,7 +74,7 @@ def list_projects(
         for title in ("Id", "Status", "Done", "Created", *["Owner"] * with_owners, "Name or model"):
             table.add_column(title, no_wrap=title != "Name or model", overflow="fold")
         for each in found[:limit]:
-            cells = (
+            cells: tuple[str | Text, ...] = (
                 each.id,
                 each.status,
                 f"{each.progress:.0%}",

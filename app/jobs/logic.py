@@ -106,7 +106,7 @@ def _repeated(
         inputs.files_of(earlier, kind) == inputs.files_of(spec, kind)
     )
     if not (job.kind == kind.name and job.options == options and same_inputs):
-        raise reused_key(job.name)
+        raise reused_key(job.name or job.project_id)
     return describe_jobs(session, [job])[0]
 
 

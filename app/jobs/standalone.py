@@ -62,7 +62,7 @@ class StandaloneJobs:
         context.broker.wake_workers()
         return job_id
 
-    def _all(self) -> Select[tuple[ProjectRow]]:
+    def _all(self) -> Select[ProjectRow]:
         return select(ProjectRow).join(ProjectRow.job).where(JobRow.kind == self.kind.name)
 
     def find(self, context: Context, session: Session, job_id: str) -> ProjectRow:

@@ -64,7 +64,8 @@ def base_model(spec: Spec) -> PredictingModel:
     spec = spec.model_copy(update={"max_seq_length": resolve_lengths(spec, vocabulary)[0]})
     if chat := vocabulary.architecture == "decoder" and bool(vocabulary.tokenizer.chat_template):
         terminator = ChatTemplate(vocabulary.tokenizer, None, spec.chat_template_kwargs).terminator_id
-        vocabulary = replace(vocabulary, stop_ids=vocabulary.stop_ids | ({terminator} - {None}))
+        if terminator is not None:
+            vocabulary = replace(vocabulary, stop_ids=vocabulary.stop_ids | {terminator})
     else:
         needing = ["chat_template_kwargs", *["system_prompt"] * (vocabulary.architecture == "decoder")]
         for name in filter(spec.differs, needing):

@@ -67,7 +67,7 @@ class TeacherLogits:
         self._places = {n: (path, place) for path, some in self.entries for place, n in enumerate(some)}
 
     def write(self, entry: Path, examples: Iterable[TopLogits]) -> None:
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for place, each in enumerate(examples):
             tensors |= dict(zip(_names(place), (each.tokens.int(), each.log_probabilities), strict=True))
         write_entry(entry, tensors)
