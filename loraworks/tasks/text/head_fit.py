@@ -85,10 +85,23 @@ def fit_new_heads(
 
 def _draw(data: PreparedData, heads: Sequence[Head]) -> tuple[list[_Sample], list[int]]:
     """Draw each head's rows at random from the training split. Return them, and their examples' numbers."""
+    seed, weights = data.spec.seed, [dataset.weight for dataset in data.spec.training_datasets()]
+    numbers, keys = data.train, seeded_hash(data.train, seed)
+    if any(weights):
+        # With the keys scaled, each dataset has its share of the first examples, until it runs out.
+        parts = data.part_of(numbers)
+        keys = keys / np.array(weights)[parts] * np.bincount(parts)[parts]
+        numbers = np.array(_first_rows(data, heads, numbers[np.argsort(keys)])[1], np.int64)
+        keys = seeded_hash(numbers, seed, 1)  # cross-validation needs the datasets evenly mixed
+    return _first_rows(data, heads, numbers[np.argsort(keys)])
+
+
+def _first_rows(
+    data: PreparedData, heads: Sequence[Head], order: np.ndarray
+) -> tuple[list[_Sample], list[int]]:
     samples = [_Sample(head, _row_limit(head, len(heads))) for head in heads]
-    shuffled = data.train[np.argsort(seeded_hash(data.train, data.spec.seed))]
     numbers, tokens = list[int](), 0
-    for number in shuffled[:_EXAMPLES_SEARCHED].tolist():
+    for number in order[:_EXAMPLES_SEARCHED].tolist():
         if tokens >= _TOKENS or not any(sample.room for sample in samples):
             break
         example = data.example(number)

@@ -11,7 +11,10 @@ from torch.nn import functional
 from transformers import AutoModel, AutoTokenizer
 
 import loraworks
+from loraworks.data.prepare import prepare
 from loraworks.data.sampling.order import seeded_hash
+from loraworks.hub.vocabulary import load_vocabulary
+from loraworks.inference.heads import Head
 from loraworks.ipc.progress import Stopped
 from loraworks.tasks.text import head_fit
 from loraworks.tasks.text.linear_fit import fit_linear
@@ -138,3 +141,24 @@ def test_the_fit_reads_a_bounded_sample_and_leaves_a_head_with_too_many_outputs(
     assert len(seen) == 12
     (note,) = [note for note in report["notes"] if "random weights" in note]
     assert note.startswith("The head topics has too many outputs")
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(None, range(8)), (1, range(18, 33))])
+def test_the_sample_follows_the_datasets_weights_and_has_nothing_held_out(
+    job, tmp_path, monkeypatch, weight, expected
+):
+    monkeypatch.setattr(head_fit, "_ROWS", 60)
+    datasets = [
+        {"path": tiny.write_jsonl(tmp_path / f"{mood}.jsonl", rows), "weight": weight}
+        for mood, count in (("usual", 1000), ("rare", 40))
+        if (rows := [{"text": f"{mood} {n}", "mood": mood} for n in range(count)])
+    ]
+    settings = {"datasets": datasets, "heads": classifier.HEADS[:1], "eval_fraction": 0.2}
+    spec, vocabulary = (
+        loraworks.Spec(base_model=job["base_model"], **settings),
+        load_vocabulary(job["base_model"]),
+    )
+    data = prepare(spec, vocabulary, {})
+    (sample,), numbers = head_fit._draw(data, [Head(*data.heads, vocabulary.config, 0, torch.device("cpu"))])
+    assert len(numbers) == 60 and not set(numbers) & set(data.held_out.tolist())
+    assert sample.labels.count("rare") in expected
