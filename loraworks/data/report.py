@@ -9,6 +9,7 @@ import numpy as np
 from loraworks.data.prepare import PreparedData
 from loraworks.data.readers.rows import dataset_report
 from loraworks.data.records.record import IGNORED
+from loraworks.data.sampling.held_out import wanted_count
 from loraworks.data.tokens.examples import Example
 from loraworks.data.tokens.tokenizing import resolve_lengths
 
@@ -119,6 +120,12 @@ def _notes(data: PreparedData, report: dict[str, Any]) -> list[str]:
             f"{report['held_out_overlap']} held-out sequence(s) are also in the training data, so held-out "
             "loss will look better than it is."
         )
-    if not report["held_out_sequences"] and data.spec.eval_fraction:
+    if data.stratified and len(data.held_out) < (wanted := wanted_count(len(data.lengths), data.spec)):
+        notes.append(
+            f"eval_fraction asks for {wanted:,} held-out example(s), but there are {len(data.held_out):,}, "
+            "because every label keeps an example in training, and duplicates stay together. Add rows with "
+            "the rare labels, or set eval_dataset_path."
+        )
+    elif not report["held_out_sequences"] and data.spec.eval_fraction:
         notes.append("There are too few distinct examples to hold any out, so there is no held-out loss.")
     return notes

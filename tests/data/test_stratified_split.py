@@ -8,6 +8,7 @@ import pytest
 
 from loraworks import Spec
 from loraworks.data.prepare import prepare
+from loraworks.data.report import data_report
 from loraworks.data.sampling.held_out import stratified_mask
 from loraworks.data.tokens.examples import Example
 from loraworks.hub.vocabulary import load_vocabulary
@@ -83,3 +84,14 @@ def test_a_resumed_run_keeps_the_split_that_it_began_with(llama, tmp_path):
     old, new = split(1), split(2)
     assert len({n % 20 for n in old[1]}) < len({n % 20 for n in new[1]}) == 10
     assert (split(2, resumed=old[0]), split(1, resumed=new[0])) == (old, new)
+
+
+@pytest.mark.parametrize(("labels", "held"), [(40, 0), (36, 4), (4, None)])
+def test_a_note_says_when_rare_labels_leave_fewer_held_out_than_were_asked_for(llama, tmp_path, labels, held):
+    file = tiny.write_jsonl(tmp_path / "a.jsonl", [{"text": f"tea {n}", "y": n % labels} for n in range(40)])
+    spec = Spec.parse({"base_model": llama, "dataset_path": file, "heads": [HEAD], "eval_fraction": 0.25})
+    notes = data_report(prepare(spec, load_vocabulary(llama), {}))["notes"]
+    expected = (
+        [] if held is None else [f"eval_fraction asks for 10 held-out example(s), but there are {held}"]
+    )
+    assert [note.partition(", because every label")[0] for note in notes if "held-out" in note] == expected

@@ -18,7 +18,7 @@ _SPARE_GROUPS = 20_000  # whose labels are read, beyond as many as are to be hel
 
 def held_out_mask(keys: np.ndarray, spec: DataSpec) -> np.ndarray:
     """Whole groups of duplicates, in an order that the seed and their content decide."""
-    if not (wanted := _wanted(len(keys), spec, auto=len(keys) // 10)):
+    if not (wanted := wanted_count(len(keys), spec, auto=len(keys) // 10)):
         return np.zeros(len(keys), bool)
     group_of, sizes, small = _groups(keys, spec, wanted)
     # One group always stays to train on.
@@ -32,7 +32,7 @@ def stratified_mask(keys: np.ndarray, spec: DataSpec, example: Callable[[int], E
     A classifier gains much from each of a few examples, so `auto` takes less than in `held_out_mask`.
     """
     auto = min(len(keys) // 10, max(_ENOUGH_TO_JUDGE, len(keys) // 20))
-    if not (wanted := _wanted(len(keys), spec, auto)):
+    if not (wanted := wanted_count(len(keys), spec, auto)):
         return np.zeros(len(keys), bool)
     group_of, sizes, small = _groups(keys, spec, wanted)
     candidates = small[: wanted + _SPARE_GROUPS]
@@ -51,7 +51,8 @@ def stratified_mask(keys: np.ndarray, spec: DataSpec, example: Callable[[int], E
     return np.isin(group_of, held)
 
 
-def _wanted(examples: int, spec: DataSpec, auto: int) -> int:
+def wanted_count(examples: int, spec: DataSpec, auto: int = 0) -> int:
+    """Return the number of examples that `eval_fraction` asks for, given the number that `auto` would."""
     if spec.eval_fraction == "auto":
         return min(auto, _AUTO_HELD_OUT)
     return max(1, round(examples * spec.eval_fraction)) if spec.eval_fraction else 0
