@@ -19,7 +19,7 @@ from app.store.idempotency import created_once
 from app.store.tables import SweepRow
 from app.sweeps import trials
 from loraworks.errors import ConflictError, NotFoundError, QuotaError
-from loraworks.hub.modality import is_diffusion_offline, refuse_text_settings
+from loraworks.hub.modality import refuse_unsuitable_space
 from loraworks.spec.sweep import SweepSpec
 
 MAX_RUNNING_SWEEPS = 10  # of one key
@@ -40,7 +40,7 @@ def create(context: Context, asked: SweepSpec, idempotency_key: str | None) -> d
     def check_request() -> None:
         limits.check_priority(context.caller, sweep.spec.priority)
         check(context, sweep.spec)
-        _check_modality(context, sweep)
+        refuse_unsuitable_space(sweep, context.confined(sweep.spec).base_model)
 
     def add_row(session: Session) -> SweepRow:
         _check_running(session, owner)
@@ -56,12 +56,6 @@ def create(context: Context, asked: SweepSpec, idempotency_key: str | None) -> d
     ) as (session, row):
         session.refresh(row)
         return describe(context, session, row)
-
-
-def _check_modality(context: Context, sweep: SweepSpec) -> None:
-    if is_diffusion_offline(context.confined(sweep.spec).base_model):
-        for spec in sweep.variations():
-            refuse_text_settings(spec)
 
 
 def _check_running(session: Session, owner: str) -> None:

@@ -10,6 +10,7 @@ from loraworks.hub.references import local_path, on_hub
 from loraworks.hub.stable_diffusion import PUBLIC
 from loraworks.spec import Spec, Tag
 from loraworks.spec.paths import exists
+from loraworks.spec.sweep import SweepSpec
 
 
 def is_diffusion_offline(reference: str) -> bool | None:
@@ -66,3 +67,13 @@ def refuse_text_settings(spec: Spec) -> None:
             "docs/images.md lists the settings that apply.",
             name.partition("=")[0],
         )
+
+
+def refuse_unsuitable_space(sweep: SweepSpec, reference: str) -> None:
+    """Refuse to vary a setting that this model has no use for, as far as that shows without the hub."""
+    is_image_job, may_infer_head = is_diffusion_offline(reference), may_be_encoder(reference)
+    for spec in sweep.variations():
+        if is_image_job:
+            refuse_text_settings(spec)
+        elif not may_infer_head:
+            spec.check_head_settings()

@@ -31,6 +31,7 @@ from loraworks.formats.sweep import (
     best_trial,
     extended,
 )
+from loraworks.hub.modality import refuse_unsuitable_space
 from loraworks.ipc.job_kinds import TRAIN
 from loraworks.ipc.messages import JobRequest
 from loraworks.ipc.progress import Progress, ProgressCallback, Stopped, StopRequest, ignore_progress
@@ -55,6 +56,7 @@ def run_sweep(
 ) -> SweepReport:
     """Run the trials in folders of `output`, beside `sweep.json`. Raises `Stopped` as a single run does."""
     sweep, sweep_id = sweep.resolved(), secrets.token_hex(12)
+    refuse_unsuitable_space(sweep, sweep.spec.base_model)
     refusal = f"Another sweep is writing to {output}. Choose another folder."
     with locked_or_refused(output, refusal), writing_to(output):
         trials = _earlier_trials(sweep, output, resume)
@@ -86,7 +88,9 @@ def _earlier_trials(sweep: SweepSpec, output: Path, resume: bool) -> list[Trial]
             f"The sweep in {output} cannot go on, because {changed[0]} has changed. Put that back, or choose "
             "another folder."
         )
-    return list(earlier.trials)
+    if sweep.prune:
+        return list(earlier.trials)
+    return [trial.model_copy(update={"next_rung": first_rung(sweep)}) for trial in earlier.trials]
 
 
 def _next_trial(sweep: SweepSpec, trials: list[Trial]) -> Trial | None:

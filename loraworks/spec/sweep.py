@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from loraworks.errors import SpecError, did_you_mean
 from loraworks.spec.fields import FieldError, Number, SettingsGroup, expect, not_bool
 from loraworks.spec.job import Spec
+from loraworks.spec.tags import Tag
 
 MAX_TRIALS = 200
 _MAX_SETTINGS, _MAX_VALUES, _MAX_SPACE_CHARS = 8, 32, 8192
@@ -94,6 +95,9 @@ class SweepSpec(SettingsGroup):
             raise FieldError("spec.eval_fraction", "is 0, but trials are compared by their held-out loss.")
         if "num_epochs" in self.space and (self.spec.max_steps or "max_steps" in self.space):
             raise FieldError("space.num_epochs", "has no effect beside max_steps. Leave one out.")
+        if self.spec.initial_adapter or self.spec.initial_project:
+            for name in (name for name in self.space if name in Spec.fields_with(Tag.ADAPTER_SHAPE)):
+                raise FieldError(f"space.{name}", "cannot be varied, because the initial adapter decides it.")
         for changes in _combinations_to_check(self.space):
             try:
                 self.spec_with(self._first_settings() | changes)
@@ -170,10 +174,10 @@ def _count(name: str, values: list[Any] | Range) -> float:
 def _combinations_to_check(space: Space) -> Iterator[dict[str, Any]]:
     """Yield each value, and then pairs.
 
-    Two settings conflict when neither is at its default, so two different values of each are enough.
+    Two settings conflict when neither is at its default or 0, so three different values of each are enough.
     """
     for name, values in space.items():
         yield from ({name: value} for value in _corners(values))
-    two = {name: list({repr(v): v for v in _corners(values)}.values())[:2] for name, values in space.items()}
+    few = {name: list({repr(v): v for v in _corners(values)}.values())[:3] for name, values in space.items()}
     for pair in combinations(space, 2):
-        yield from (dict(zip(pair, values, strict=True)) for values in product(*map(two.__getitem__, pair)))
+        yield from (dict(zip(pair, values, strict=True)) for values in product(*map(few.__getitem__, pair)))

@@ -67,6 +67,32 @@ def test_a_sweep_that_is_stopped_goes_on_and_a_failed_trial_does_not_end_it(job,
     assert "Going on from the checkpoint of step 3" in (tmp_path / "trial-002/train.log").read_text()
 
 
+def test_a_sweep_that_is_resumed_without_pruning_finishes_the_trials_that_were_waiting(job, tmp_path):
+    sweep = SweepSpec.parse({"spec": job, "space": {"learning_rate": [1e-5, 1e-2]}})
+    with pytest.raises(Stopped):
+        run_sweep(sweep, tmp_path, on_progress=lambda _: "pause" if any(tmp_path.glob("*-002")) else None)
+    report = run_sweep(sweep.model_copy(update={"prune": False}), tmp_path, resume=True)
+    assert [trial.status for trial in report.trials] == ["completed"] * 2
+
+
+def test_a_grpo_trial_is_compared_by_minus_its_reward_and_equals_its_run_alone(job, tmp_path):
+    rows = [{"prompt": f"tea {n}"} for n in range(12)]
+    job |= {
+        "dataset_path": tiny.write_jsonl(tmp_path / "prompts.jsonl", rows),
+        "grader": {"type": "string_check", "operation": "like", "reference": "e"},
+        "num_generations": 4,
+        "max_completion_tokens": 3,
+        "eval_fraction": 0.3,
+        "eval_steps": 4,
+        "batch_size": 3,
+    }
+    sweep = SweepSpec.parse({"spec": job, "space": {"learning_rate": [0.01, 0.02]}})
+    best = run_sweep(sweep, tmp_path / "sweep").best
+    alone = loraworks.train(job | best.settings, tmp_path / "alone")
+    assert -best.eval_loss == alone["held_out_after"]["reward"] > 0
+    assert tiny.same_tensors(tiny.adapter(tmp_path / "alone"), tiny.adapter(tmp_path / "sweep" / best.output))
+
+
 def test_with_no_space_the_first_trial_is_the_job_itself_and_the_others_are_around_it(job, tmp_path):
     job |= {"learning_rate": "auto", "max_steps": 20, "eval_steps": 10, "batch_size": 2}
     sweep = SweepSpec.parse({"spec": job, "trials": 1})
@@ -130,6 +156,7 @@ def test_a_fault_that_every_trial_would_have_is_an_error_and_leaves_no_sweep(job
         ([], "missing.jsonl"),
         (["--vary", "rank=4,0"], "space.rank"),
         (["--vary", "a"], "--vary"),
+        (["--vary", "heads_learning_rate=0.1,0.2"], "no effect without heads"),
     ):
         result = command("sweep", config, "--output", tmp_path / "sweep", *options)
         assert result.status == 2 and problem in result.err

@@ -40,6 +40,13 @@ def searched(sweep, loss_of, auto=None):
             "space.warmup_ratio",
             "cannot go together",
         ),
+        (
+            {"warmup_steps": [0, 5], "warmup_ratio": ["auto", 0, 0.1]},
+            {},
+            "space.warmup_ratio",
+            "cannot go together",
+        ),
+        ({"alpha": [8, 16]}, {"initial_adapter": "earlier"}, "space.alpha", "initial adapter"),
         ({"seed": [1, 2]}, {}, "space.seed", "cannot be varied"),
         ({"dpo_beta": [0.1, 1]}, {}, "space.dpo_beta", "cannot be varied"),
         ({"learning_rte": [1]}, {}, "space.learning_rte", 'Did you mean "learning_rate"'),

@@ -15,7 +15,7 @@ from app.store.store import Store as Backends
 from app.store.tables import JobRow, KeyRow, ProjectRow
 from app.sweeps import logic
 from app.sweeps.advance import SweepAdvancer
-from loraworks.errors import ConflictError, NotFoundError, TrainingError
+from loraworks.errors import ConflictError, NotFoundError, SpecError, TrainingError
 from loraworks.spec.sweep import SweepSpec
 from tests.support.store import Store
 
@@ -215,6 +215,11 @@ def test_a_trial_on_data_that_has_changed_fails_however_low_its_loss(new_sweep):
     assert sweep.statuses() == ["completed", "failed", "failed"]
     assert (sweep.advanced()["best"].number, sweep.store.do(jobs.pending_stop, running)) == (1, "cancel")
     assert "data has changed" in sweep.advanced()["trials"][1].error_message
+
+
+def test_a_space_that_does_not_suit_the_model_is_refused_before_any_trial(new_sweep):
+    with pytest.raises(SpecError, match="heads_learning_rate has no effect without heads"):
+        new_sweep(space={"heads_learning_rate": [0.1, 0.2]})
 
 
 def test_a_sweep_fails_only_if_no_trial_completes(new_sweep):
