@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from loraworks.system.sizes import format_size
 from tests.support.service import LORAWORKS, Service, environment, refusal
 from tests.support.store import complete
 
@@ -144,14 +143,14 @@ def test_limits_hold_against_requests_at_once(service, settings):
 
 def test_a_key_is_told_how_much_of_its_limits_it_uses(service, settings, command):
     http = user(service, "curious one", max_queued_jobs=2, max_stored_bytes=2048, max_priority=0)
-    spec = settings | {"dataset_path": None, "dataset_id": (dataset := upload(http).json())["id"]}
+    spec = settings | {"dataset_path": None, "dataset_id": upload(http).json()["id"]}
     http.post(f"/projects/{http.post('/projects', json=spec).json()['id']}/start").raise_for_status()
     said = command("whoami", "--url", service.url, "--key", http.headers["authorization"].split()[1]).out
     assert said.splitlines() == [
         "curious one",
         "running_jobs: 0",
         "queued_jobs: 1 of 2",
-        f"stored_bytes: {format_size(dataset['size_bytes'])} of 2.00 KiB",
+        "stored_bytes: 13 bytes of 2 KiB",
         "max_priority: 0",
     ]
 
