@@ -39,7 +39,9 @@ def test_a_project_is_swept_over_a_range_and_lists(page, service, visit, setting
     page.refusals = ["422"]
     visit(f"/projects/{service.create(settings)}")
     page.get_by_role("link", name="Sweep", exact=True).click()
-    expect(page.get_by_label("A setting to vary").locator("option")).to_have_text(list(VARIABLE))
+    expect(page.get_by_label("A setting to vary").locator("option")).to_have_text(
+        ["Choose a setting", *VARIABLE]
+    )
     rate = vary(page, "learning_rate")
     page.keyboard.type("1e-3, 1e-4")
     rate.get_by_label("Range").check()
@@ -48,7 +50,7 @@ def test_a_project_is_swept_over_a_range_and_lists(page, service, visit, setting
     for choice in ("cosine", "constant"):
         schedule.get_by_label(choice, exact=True).check()
     page.get_by_label("Trials", exact=True).fill("5")
-    page.get_by_label("Prune weak trials").select_option("false")
+    page.get_by_label("Prune weak trials").uncheck()
     rank = vary(page, "rank")
     page.get_by_text("Start the sweep").click()
     expect(refusal := page.locator(".start-bar .notice")).to_contain_text("rank needs at least one value")

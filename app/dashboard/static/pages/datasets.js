@@ -13,7 +13,7 @@ import { statusName } from "../parts/status.js";
 import { takeDrops, uploadEditor } from "../spec/editors/upload.js";
 import { Resources } from "../spec/resources.js";
 
-const PREVIEWED_ROWS = 20;
+const PREVIEWED_ROWS = 10;
 const USES_IN_DIALOG = 5;
 
 export default ({ parts: [id], signal }) => (id ? one(id, signal) : all(signal));
@@ -104,7 +104,7 @@ function deleteButton({ id, filename }, onDeleted, options) {
     const { data, has_more: hasMore } = await api(`${datasetPath(id)}/uses?limit=${USES_IN_DIALOG}`);
     const blocking = data.filter((use) => use.blocks_deletion);
     if (blocking.length) {
-      const text = "These may still read it. Let them complete, or delete them first.";
+      const text = "It can be deleted once each of these has completed or been deleted.";
       return confirmed(
         `${named} is in use`,
         text,

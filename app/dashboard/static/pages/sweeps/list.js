@@ -13,7 +13,7 @@ export default async function sweeps({ signal }) {
   const columns = {
     Sweep: (sweep) => h("a.clipped", { href: `#/sweeps/${sweep.id}` }, format.sweepName(sweep)),
     Status: (sweep) => badge(sweep.status),
-    "Best held-out loss": (sweep) => format.loss(sweep.best?.eval_loss),
+    "Best held-out loss": ({ best }) => [h("span.on-phones", "Best loss "), format.loss(best?.eval_loss)],
     Created: (sweep) => format.ago(sweep.created_at),
   };
   const text = "Start one here, or with the Sweep button of a project that you want to improve.";

@@ -11,7 +11,7 @@ import { textBox, typed } from "../../spec/editors/text.js";
 import { field, labelled } from "../../spec/fields.js";
 import { described, settingsOf } from "../../spec/schema.js";
 
-const OPTIONS = { trials: "Trials", max_parallel: "Trials at once", prune: "Prune weak trials" };
+const OPTIONS = { trials: "Trials", max_parallel: "Trials at once" };
 const SCALES = [
   [undefined, "Automatic"],
   [true, "Logarithmic"],
@@ -63,11 +63,8 @@ export function spaceEditor(draft, settings) {
   const adding = h(".joined", list.control, button("Vary it", add, { icon: "plus" }));
   draft.watch(() => {
     const left = propertyNames.enum.filter((name) => !(name in spaceOf(draft)));
-    if (!left.includes(chosen)) [chosen] = left;
-    list.show(
-      left.map((name) => [name, name]),
-      chosen,
-    );
+    if (!left.includes(chosen)) chosen = undefined;
+    list.show([[undefined, "Choose a setting"], ...left.map((name) => [name, name])], chosen);
     adding.hidden = Object.keys(spaceOf(draft)).length >= maxProperties;
   });
 
@@ -78,7 +75,18 @@ export function spaceEditor(draft, settings) {
       set: (value) => setOwn(draft, { [name]: value }),
     }),
   );
-  return [entries, adding, h(".fields.sweep-size", options)];
+  const onchange = () => setOwn(draft, { prune: box.checked });
+  const box = h("input", {
+    type: "checkbox",
+    checked: draft.view.own?.prune ?? sweep.prune.initial,
+    onchange,
+  });
+  const pruning = h(
+    ".field",
+    h("label.check", box, "Prune weak trials"),
+    h("p.hint", sweep.prune.description),
+  );
+  return [entries, adding, h(".fields.sweep-size", options), pruning];
 }
 
 function entry(draft, setting, takesRange, onRemoved) {

@@ -82,7 +82,14 @@ function header(sweep, refresh) {
   async function remove() {
     const box = h("input", { type: "checkbox" });
     const choice = h("label.check", box, "Delete its trials too, with the best one and all their results");
-    if (!(await confirmed(`Delete ${named}?`, "Its trials stay as projects.", "Delete the sweep", choice)))
+    if (
+      !(await confirmed(
+        `Delete ${named}?`,
+        "Its trials stay as projects, unless you tick the box.",
+        "Delete the sweep",
+        choice,
+      ))
+    )
       return;
     await api(`${path}?projects=${box.checked}`, { method: "DELETE" });
     location.replace("#/sweeps");
@@ -96,7 +103,7 @@ function header(sweep, refresh) {
   const action =
     sweep.status === "running"
       ? button("Cancel", cancel, { icon: "close" })
-      : button("Delete", remove, { icon: "trash" });
+      : button("Delete", remove, { icon: "trash", bare: true });
   return [
     heading(name, about.filter(Boolean).join(" · "), action),
     sweep.note && notice(sweep.status === "failed" ? "bad" : "warn", sweep.note),
@@ -133,13 +140,13 @@ function trialsCard(trials, best, plotted) {
   const varied = [...new Set(trials.flatMap((trial) => Object.keys(trial.settings)))];
   const rows = trials.map(({ number, project_id: project, ...trial }) => [
     h(
-      "span.trial",
+      "span.trial-name",
       swatch(plotted.includes(number) ? plotted.indexOf(number) : null),
       h(project ? "a" : "span", { href: project && `#/projects/${project}` }, `Trial ${number}`),
     ),
     format.loss(trial.eval_loss),
     [
-      number === best ? badge("completed", "Best") : trialBadge(trial),
+      number === best ? h("span.badge.info", "Best") : trialBadge(trial),
       trial.error_message && h("p.muted.cause", prose(trial.error_message)),
     ],
     ...varied.map((name) => shownValue(trial.settings[name])),
