@@ -3,7 +3,6 @@
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_path: ferry.jsonl
 num_epochs: 20
-learning_rate: 1e-3
 eval_steps: 10
 early_stopping: {patience: 3}
 report_to: [tensorboard]
