@@ -24,7 +24,6 @@ class TextJob:
     spec: Spec  # with its objective, and any head that was inferred from the data
     width: int  # the model's hidden size
     examples: int  # in the training split
-    trained_tokens: int  # those of its tokens that the loss covers
     batch_size: int
     per_step: int  # examples, after gradient accumulation
     steps_per_epoch: int
@@ -38,7 +37,6 @@ class TextJob:
             spec=spec,
             width=data.vocabulary.config.get_text_config().hidden_size,
             examples=len(data.train),
-            trained_tokens=int(data.trained[data.train].sum()),
             batch_size=order.batch_size,
             per_step=order.per_step,
             steps_per_epoch=order.steps_per_epoch,

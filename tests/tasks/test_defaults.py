@@ -21,9 +21,7 @@ BASE = {"base_model": "a/b", "dataset_path": "rows.jsonl", "objective": "sft"}
 
 def resolved(width=576, examples=800, per_step=8, outputs=0, **settings):
     spec = Spec.parse(BASE | settings)
-    job = TextJob(
-        spec, width, examples, 20 * examples, per_step, per_step, examples // per_step, outputs > 0, outputs
-    )
+    job = TextJob(spec, width, examples, per_step, per_step, examples // per_step, outputs > 0, outputs)
     return with_defaults(spec, text_defaults(job))
 
 
