@@ -3,8 +3,11 @@
 import json
 import math
 
+import loraworks
 from app.store import jobs, layout
-from tests.support.store import offer
+from app.store.results import TrainingSummary
+from loraworks.formats.report import RunReport
+from tests.support.store import complete, offer
 
 
 def line(step, **changes):
@@ -17,6 +20,15 @@ def line(step, **changes):
         "grad_norm": loss / 3,
     }
     return usual | {"tokens": 900 + step % 97, "seconds": loss / 7, "memory_bytes": 2**30 + step} | changes
+
+
+def trained(service, settings):
+    """Return a completed project and its folder. Training it here saves a process."""
+    folder = service.home / "projects" / (project := service.create(settings)) / "1-1"
+    loraworks.train(settings, folder)
+    report = RunReport.model_validate_json((folder / "report.json").read_bytes())
+    summary = TrainingSummary.from_report(report, settings["base_model"])
+    return complete(service, project, folder.name, result=summary.model_dump()), folder
 
 
 class Run:

@@ -9,13 +9,11 @@ import pytest
 from playwright.sync_api import expect
 
 import loraworks
-from app.store.results import TrainingSummary
-from loraworks.formats.report import RunReport
 from tests.export.gguf import cases
 from tests.support import classifier, templates, thinking
 from tests.support.browser import MARKUP, PATIENCE, drop, tab, table
+from tests.support.runs import trained
 from tests.support.service import Service
-from tests.support.store import complete
 
 pytestmark = pytest.mark.browser
 
@@ -25,15 +23,6 @@ def service(tmp_path_factory):
     home = tmp_path_factory.mktemp("results")
     with Service(home, tmp_path_factory.getbasetemp(), spare_trainer=False) as service:
         yield service
-
-
-def trained(service, settings):
-    """Return a completed project and its folder. Training it here saves a process."""
-    folder = service.home / "projects" / (project := service.create(settings)) / "1-1"
-    loraworks.train(settings, folder)
-    report = RunReport.model_validate_json((folder / "report.json").read_bytes())
-    summary = TrainingSummary.from_report(report, settings["base_model"])
-    return complete(service, project, folder.name, result=summary.model_dump()), folder
 
 
 def downloaded(page, name):
