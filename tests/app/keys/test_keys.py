@@ -170,7 +170,11 @@ def test_an_uploads_uses_start_with_what_blocks_its_deletion_and_hide_others_nam
     assert borrower in refusal(http.delete(at), 409)["message"]
     assert [client.get(at).json()["owner_name"] for client in (http, service.http)] == [None, "lender"]
     service.http.delete(f"/projects/{borrower}").raise_for_status()
-    assert http.get(f"{at}/uses").json()["data"][0]["project_id"] == done
+    evaluating = {"evaluations": [{"kind": "perplexity", "id": dataset}]}
+    job = http.post(f"/projects/{done}/evaluations", json=evaluating).json()["id"]
+    assert uses(http) == ([("mine", True), ("mine", False)], False)
+    assert f"{job} of {done}" in refusal(http.delete(at), 409)["message"]
+    http.post(f"/projects/{done}/jobs/{job}/cancel").raise_for_status()
     assert http.delete(at).status_code == 204
 
 
