@@ -12,7 +12,7 @@ from loraworks.hub.fingerprint import current_version
 from loraworks.hub.modality import is_diffusion, require_image_packages
 from loraworks.hub.pinning import pin_base
 from loraworks.hub.references import check_revision
-from loraworks.hub.teacher import pin_teacher
+from loraworks.hub.teacher import pin_teacher, teacher_as_base
 from loraworks.models.bitsandbytes_import import import_bitsandbytes
 from loraworks.planning.estimate import Workload
 from loraworks.spec import Spec
@@ -41,6 +41,9 @@ def task_builder(spec: Spec, uploads: Uploads, resumed: RunIdentity | None = Non
 def task_workload(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Workload:
     """Describe the job for an estimate, which must work without the model's weights."""
     check_revision(spec)
+    if spec.teacher_model:
+        with teacher_as_base(spec) as teacher:
+            check_revision(teacher)
     if is_diffusion(spec.base_reference):
         return _diffusion_builder(spec, uploads, to_train=False).workload(dtype)
     return text_workload(spec, uploads, dtype)

@@ -117,6 +117,9 @@ def test_a_revision_is_used_or_refused(hub, job, llama, tmp_path, monkeypatch):
     for options in ({}, {"device_memory": "24GiB"}):
         with pytest.raises(SpecError, match="trusted only on its main branch"):
             loraworks.plan(job | {"base_model_revision": "refs/pr/1"}, **options)
+        teacher = {"base_model": llama, "teacher_model": NAME, "teacher_model_revision": "refs/pr/1"}
+        with pytest.raises(SpecError, match="Leave teacher_model_revision out"):
+            loraworks.plan(job | teacher, **options)
 
 
 @pytest.mark.parametrize("status", [429, 503])
