@@ -25,7 +25,9 @@ def teacher_as_base(spec: Spec) -> Iterator[Spec]:
 
 
 def about_teacher(text: str) -> str:
-    return re.sub(r"\bquantization\b", "teacher_quantization", text.replace("base_model", "teacher_model"))
+    """Replace the names of the base's settings, but not where they are part of a path or a model's name."""
+    text = re.sub(r'(?<![\w/"-])base_model', "teacher_model", text)
+    return re.sub(r'(?<![\w/"-])quantization\b', "teacher_quantization", text)
 
 
 def pin_teacher(spec: Spec, earlier: BaseModelVersion | None) -> tuple[Spec, BaseModelVersion | None]:

@@ -57,9 +57,11 @@ def with_sharding_fallback(run: PreparedRun, work: Callable[[PreparedRun], T]) -
 
 
 @contextmanager
-def open_device(run: PreparedRun) -> Iterator[MemoryMeter]:
+def open_device(run: PreparedRun, check_stop: Callable[[], None] = lambda: None) -> Iterator[MemoryMeter]:
     """Apply the run's process-wide settings and its memory limit, and undo them afterwards."""
     with (
+        # This comes first, so that the budget leaves out what a grading model takes.
+        run.builder.running_graders(run.ranks, check_stop),
         process_settings(run.spec, run.device),
         closing(meter_for(run.device, run.spec, run.ranks.info.local_size)) as meter,
     ):

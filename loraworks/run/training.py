@@ -109,7 +109,7 @@ def _load_plan_train_and_export(
     output = Path(request.output)
     checkpoint = find_checkpoint(prepared, output, request.may_start_over)
     _write_data_report(prepared, output)
-    with open_device(prepared) as meter:
+    with open_device(prepared, partial(progress.update, phase="loading")) as meter:
         run = load(prepared, meter, progress)
 
         progress.update(phase="planning")

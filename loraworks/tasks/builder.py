@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -45,6 +46,10 @@ class TaskBuilder(ABC):
         self, spec: Spec, dtype: torch.dtype, tiled: bool = False
     ) -> tuple[Activations, int]:
         """Return the activations of the longest example by itself, and its length."""
+
+    def running_graders(self, ranks: Ranks, check_stop: Callable[[], None]) -> AbstractContextManager[None]:
+        """Return the context in which any grading models are loaded, each in a process of its own."""
+        return nullcontext()
 
     def fill_cache(  # noqa: B027
         self, spec: ResolvedSpec, meter: MemoryMeter, ranks: Ranks, check_stop: Callable[[], None]

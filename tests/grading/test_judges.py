@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from pydantic import TypeAdapter
 
-from loraworks import SpecError, train
+from loraworks import SpecError, plan, train
 from loraworks.errors import GraderError
 from loraworks.grading.parts import GraderContext
 from loraworks.grading.runner import GraderRunner
@@ -15,6 +15,8 @@ from loraworks.grading.samples import Sample
 from loraworks.spec import Spec
 from loraworks.spec.graders import Grader
 from loraworks.spec.paths import confine
+from loraworks.system import host
+from loraworks.system.sizes import GIB
 from tests.support import tiny
 
 MESSAGES = [{"role": "developer", "content": "Is it {{item.answer}}?"}, {"content": "{{sample.output_text}}"}]
@@ -97,6 +99,19 @@ def test_a_server_that_refuses_the_key_fails_the_job_before_training(server, set
     with pytest.raises(GraderError, match=r'"taste" got the HTTP status 401 .* training has not begun'):
         train(settings | {"evaluations": [evaluation]}, tmp_path / "run")
     assert len(server.requests) == 2
+
+
+@pytest.mark.slow
+def test_a_job_plans_for_the_memory_that_its_judge_leaves_and_then_frees_it(settings, tmp_path, monkeypatch):
+    free = [64 * GIB]
+    monkeypatch.setattr(host, "free_memory", lambda: free[-1])
+    monkeypatch.setattr(GraderRunner, "load_judges", lambda self, poll: free.append(GIB))
+    monkeypatch.setattr(GraderRunner, "close", lambda self: free.append(64 * GIB))
+    prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "tea", "answer": "tea"}])
+    job = {"dataset_path": prompts, "grader": settings_of("a/judge"), "max_completion_tokens": 2}
+    budget = plan(settings | job | {"eval_fraction": 0})["memory_budget_bytes"]
+    assert budget < host.peak_resident() + GIB
+    assert free == [64 * GIB, GIB, 64 * GIB]
 
 
 def test_a_judges_folder_must_be_inside_the_data_roots(server, tmp_path):

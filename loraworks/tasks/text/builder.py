@@ -1,6 +1,7 @@
 """Preparing a language model's data, and then loading the model with its adapter and heads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -63,7 +64,7 @@ class TextTaskBuilder(TaskBuilder):
         report = data_report(data)
         self.data_report = report | {"held_out_rows": held_out_rows(data)}
         # A job that cannot have blocks would refuse a block_size, if its resolved spec were submitted again.
-        has_blocks = data.vocabulary.architecture == "decoder" and not spec.heads
+        has_blocks = data.vocabulary.architecture == "decoder" and not (spec.heads or data.has_prompts)
         block_size = report["block_size"] if has_blocks else "auto"
         self.spec = spec.model_copy(
             update={"max_seq_length": report["max_seq_length"], "block_size": block_size}
@@ -90,11 +91,11 @@ class TextTaskBuilder(TaskBuilder):
     def fill_cache(
         self, spec: ResolvedSpec, meter: MemoryMeter, ranks: Ranks, check_stop: Callable[[], None]
     ) -> None:
-        # Only the first rank grades. Ranks meet in `check_stop`, so it cannot call that alone.
-        ranks.broadcast(partial(self._try_judges, check_stop if ranks.size == 1 else lambda: None))
         if not spec.teacher_model:
             return
-        teacher = TeacherPass(spec, self.data, self._used_examples(), meter, ranks, check_stop)
+        teacher = TeacherPass(
+            spec, self.data, self._used_examples(), meter, ranks, check_stop, self.kept_base
+        )
         if self.only_plans:
             self._notes_on_teacher = [
                 f"Before the first step, the teacher reads the data once, in about {teacher.probe():,.0f} s. "
@@ -102,6 +103,13 @@ class TextTaskBuilder(TaskBuilder):
             ]
         else:
             teacher.fill_cache()
+
+    @contextmanager
+    def running_graders(self, ranks: Ranks, check_stop: Callable[[], None]) -> Iterator[None]:
+        with self._grader or nullcontext():
+            # Only the first rank grades. Ranks meet in `check_stop`, so it cannot call that alone.
+            ranks.broadcast(partial(self._try_judges, check_stop if ranks.size == 1 else lambda: None))
+            yield
 
     def _try_judges(self, poll: Callable[[], None]) -> None:
         self._comparison.try_judges(poll)

@@ -25,6 +25,7 @@ from loraworks.hub.vocabulary import Vocabulary, load_config, load_vocabulary
 from loraworks.memory.insufficient import teacher_does_not_fit
 from loraworks.models.base import load_base
 from loraworks.models.dropout import DropoutContext
+from loraworks.models.kept_base import KeptBase
 from loraworks.models.multimodal import text_stack
 from loraworks.spec import ResolvedSpec, Spec
 from loraworks.system.sizes import GIB, format_size
@@ -97,6 +98,7 @@ class TeacherPass:
     meter: MemoryMeter
     ranks: Ranks
     check_stop: Callable[[], None]
+    kept_base: KeptBase | None  # the student of a sweep's earlier trial
 
     def fill_cache(self) -> None:
         """Compute the entries that any rank lacks. If there are none, the teacher is not loaded."""
@@ -134,6 +136,9 @@ class TeacherPass:
     def _with_teacher(self, work: Callable[[ForwardPath], float]) -> float:
         """Load the teacher, return `work` on it, and free its memory."""
         spec, meter, dtype = self.spec, self.meter, PRECISIONS[self.spec.mixed_precision]
+        if self.kept_base:
+            self.kept_base.drop()
+            meter.release()
         used = int(self.ranks.all_reduce_max(meter.used()))
         weights, activations = teacher_bytes(spec, dtype, int(self.data.lengths.max()))
         result = None

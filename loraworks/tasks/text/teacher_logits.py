@@ -57,6 +57,7 @@ class TeacherLogits:
             spec.mixed_precision,
             top_k(spec, data),
             spec.distill_temperature,
+            data.vocabulary.size,  # the teacher's logits are cut to the student's
         )
         ordered = np.array(sorted(numbers))
         _, starts = np.unique(np.cumsum(data.lengths[ordered]) // _ENTRY_TOKENS, return_index=True)

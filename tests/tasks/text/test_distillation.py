@@ -11,7 +11,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import loraworks
 from loraworks.errors import ConflictError, DoesNotFitError, InputError
 from loraworks.fast import loss as fast_loss
+from loraworks.hub.teacher import about_teacher
+from loraworks.ipc.messages import JobRequest
 from loraworks.ipc.progress import Stopped
+from loraworks.run.reuse import reusable_in
+from loraworks.run.training import run_training
 from loraworks.spec.paths import DATA_CACHE_VARIABLE
 from loraworks.tasks.text import teacher as teacher_pass
 from loraworks.tasks.text import teacher_logits
@@ -104,6 +108,28 @@ def test_the_teacher_is_run_once_and_leaves_memory_before_the_student_is_loaded(
 
 
 @slow
+def test_a_student_with_a_smaller_embedding_does_not_get_anothers_logits(job, tmp_path):
+    padded = tiny.save_model(tmp_path / "padded", vocab_size=tiny.VOCABULARY + 8)
+    with ready(job) as alone:
+        expected = alone.step().loss
+    shutil.rmtree(tmp_path / "cache")
+    with ready(job | {"base_model": padded}), ready(job) as second:
+        assert second.step().loss == expected
+
+
+@slow
+def test_a_sweeps_kept_student_leaves_memory_if_the_teacher_must_run_again(job, tmp_path, monkeypatch):
+    kept, sizes, load = reusable_in(str(tmp_path)).base, [], teacher_pass.load_base
+    monkeypatch.setattr(teacher_pass, "load_base", lambda *a: (sizes.append(kept.size_bytes), load(*a))[1])
+    for steps in (1, 2):  # the second trial has more examples
+        spec = loraworks.Spec.parse(job | {"max_steps": steps})
+        output = str(tmp_path / f"trial-{steps}")
+        run_training(JobRequest(kind="train", spec=spec, output=output, options={"sweep": str(tmp_path)}))
+        assert kept.size_bytes
+    assert sizes == [0, 0]
+
+
+@slow
 def test_a_run_that_is_stopped_in_the_teachers_pass_and_later_ends_as_an_unbroken_one(job, tmp_path):
     def entries():
         return sorted((tmp_path / "cache/teachers").glob("v1-*"))
@@ -188,3 +214,9 @@ def test_a_teacher_that_cannot_teach_is_refused_by_name(job, tmp_path, loaded, s
         loraworks.train(job | {"teacher_model": tmp_path / "teacher"} | changes, tmp_path / "run")
     assert refused.value.param.startswith("teacher_model")
     assert not loaded
+
+
+def test_an_error_names_the_teachers_settings_and_leaves_its_path_alone():
+    message = '{0}_model "/models/base_model/quantization" is gone. Set {0}_model_revision or {1}.'
+    expected = message.format("teacher", "teacher_quantization")
+    assert about_teacher(message.format("base", "quantization")) == expected
