@@ -199,6 +199,7 @@ def _prepare(
     settings = spec.model_dump(
         mode="json", include=set(DataSpec.model_fields) - set(DataSpec.fields_with(Tag.NOT_IN_CACHE_KEY))
     )
+    settings["objective"] = spec.requested_objective()  # a teacher stops labels from being read
     vocabulary = vocabulary.with_tokens(spec.new_tokens)
     lengths = resolve_lengths(spec, vocabulary)
     shared_key = [settings, spec.scores_choices(), lengths, vocabulary.digest(), as_first_release]

@@ -143,4 +143,6 @@ def _rotary_depends_on_batch(spec: ResolvedSpec, data: PreparedData) -> bool:
     rope = getattr(data.vocabulary.config.get_text_config(), "rope_parameters", None) or {}
     original_context = rope.get("original_max_position_embeddings", math.inf)
     longest = int(data.lengths.max()) + spec.max_completion_tokens * data.has_prompts
+    if data.has_labels:  # KTO also runs each prompt with another example's answer
+        longest = min(2 * longest, int(spec.max_seq_length))
     return rope.get("rope_type") == "longrope" and longest > original_context

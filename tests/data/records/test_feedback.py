@@ -71,6 +71,13 @@ def test_other_uses_of_such_a_column_stay_supervised(spec_of, vocabulary, rows, 
     assert (data.objective, first_sample(data)[0]) == ("sft", ["yes<|im_end|>", "no<|im_end|>"])
 
 
+def test_a_job_with_a_teacher_does_not_share_cached_tokens_with_kto(spec_of, vocabulary, llama):
+    rows = labelled(True, False)
+    prepare(spec_of(rows), vocabulary, {})
+    with pytest.raises(DataError, match=r"columns\.train_if=label"):
+        prepare(spec_of(rows, teacher_model=llama), vocabulary, {})
+
+
 def test_without_a_model_the_rows_are_shown_as_the_job_reads_them(command, write):
     assert [row["label"] for row in command("data", write(*labelled(True, False)), "--jsonl").lines()] == [
         True,
@@ -107,6 +114,7 @@ def test_a_released_run_that_ignored_the_labels_resumes_without_them(spec_of, vo
         (labelled(True, False), {"objective": "sft"}, "columns.train_if=label"),
         (labelled(True, False), {"objective": "simpo"}, "set objective=kto"),
         ([{"text": "tea", "kto_tag": True}], {"objective": "kto"}, "no prompt and answer"),
+        ([{"messages": TWO_ANSWERS["messages"][:1], "label": True}], {"objective": "kto"}, "answer"),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], {"objective": "kto"}, "dpo or orpo or simpo"),
     ],
 )

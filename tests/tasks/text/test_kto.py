@@ -77,6 +77,24 @@ def test_it_learns_and_a_paused_run_ends_as_an_unbroken_one(job, tmp_path, kind)
 
 
 @pytest.mark.slow
+def test_no_split_changes_the_kl_term_where_only_a_mismatched_answer_needs_long_rope(job, tmp_path):
+    rows = [tiny.chat("tea " * n, "bun " * (41 - n)) | {"label": n > 1} for n in (1, 40)]
+    job = job | {"dataset_path": tiny.write_jsonl(tmp_path / "a.jsonl", rows)}
+    with ready(job) as plain:
+        longest = max(len(each.ids) for each in plain.task.batching.examples([0, 1]))
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "factor": 2.0}
+    rope["original_max_position_embeddings"] = longest
+    job["base_model"] = tiny.save_model(tmp_path / "model", rope_parameters=rope)
+    with ready(job, 9999) as whole, ready(job, 1) as split:
+        whole.shake(-0.005), split.shake(-0.005)
+        kls = []
+        for each in (whole, split):
+            each.step()
+            kls.append(each.task.loss.objectives[0]._mismatched_log_ratios)
+    assert kls[0] == pytest.approx(kls[1], abs=1e-4)
+
+
+@pytest.mark.slow
 def test_only_the_good_answers_get_the_next_token_loss(job):
     with (
         ready(job | {"next_token_weight": 2}) as both,
