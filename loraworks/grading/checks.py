@@ -19,6 +19,8 @@ _NUMBER = re.compile(
     r"(?:/(?P<divisor>0*+[1-9]\d*+(?:\.\d++)?))?"
 )
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]++)\}\{([\d.]++)\}")
+_DIGIT = re.compile(r"\d")
+_MAX_NUMBER_CHARS = 10_000
 
 
 def quoted(text: object) -> str:
@@ -47,8 +49,15 @@ def check_pattern(grader: PatternGrader, text: str, reference: str | None = None
 
 def _last_number(text: str) -> Decimal | None:
     """Return the last number in a text, written as in 1,234.5, -.5, 2e-3, 3/4 or LaTeX's fraction."""
+    if not (last_digit := _DIGIT.search(text[::-1])):
+        return None
+    # Finding every number of a huge text would hold the GIL for seconds, so only the end is searched.
+    end = len(text) - last_digit.start() + 1  # with a fraction's closing brace
+    text = text[max(0, end - 2 * _MAX_NUMBER_CHARS) : end]
     text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ","))
     for last in deque(_NUMBER.finditer(text), maxlen=1):
+        if len(last[0]) > _MAX_NUMBER_CHARS:  # its start may have been cut off
+            return None
         value = Decimal(("-" if last["sign"] else "") + last["value"].replace(",", ""))
         return value / Decimal(last["divisor"]) if last["divisor"] else value
     return None

@@ -68,9 +68,6 @@ class _Grader(SettingsGroup):
         variables = (variable for template in templates for variable in variables_in(template))
         return list(dict.fromkeys(variable for variable in variables if variable.namespace == "item"))
 
-    def reads_whole_row(self) -> bool:
-        return any(part.type == "python" for part in self.parts().values())
-
 
 class _OnText(_Grader):
     input: Template = OUTPUT_TEXT

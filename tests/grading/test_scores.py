@@ -1,6 +1,7 @@
 """What each kind of grader gives an answer."""
 
 import datetime
+from types import SimpleNamespace
 
 import pytest
 from pydantic import TypeAdapter
@@ -8,6 +9,7 @@ from pydantic import TypeAdapter
 from loraworks import SpecError
 from loraworks.data.readers.json_files import parse_json
 from loraworks.data.records.calls import ToolCall
+from loraworks.grading import checks
 from loraworks.grading.samples import Sample
 from loraworks.grading.scorers import arguments_for, scorer_for
 from loraworks.grading.templates import render
@@ -66,6 +68,16 @@ def test_string_checks(operation, rewards):
 )
 def test_the_last_number_is_compared(answer, right, wrong):
     assert [reward({"type": "number"}, answer, each) for each in (right, wrong)] == [1, 0]
+
+
+def test_only_the_end_of_a_huge_text_is_searched_for_its_last_number(monkeypatch):
+    """A regular expression holds the GIL, so searching all of it would stall the API's other requests."""
+    searched, pattern = [], checks._NUMBER
+    watched = SimpleNamespace(finditer=lambda text: (searched.append(len(text)), pattern.finditer(text))[1])
+    monkeypatch.setattr(checks, "_NUMBER", watched)
+    assert reward({"type": "number"}, "1 " * 200_000 + r"-\frac{3}{4}" + " so" * 200_000, -0.75) == 1
+    assert reward({"type": "number"}, "1" + "0" * 400_000 + "7", 7) == 0
+    assert max(searched) <= 20_000
 
 
 def test_a_number_may_be_within_either_tolerance():
