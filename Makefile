@@ -11,7 +11,7 @@ RESULTS := runs/gpu-check
 MINUTES := inf
 STAGES :=
 
-.PHONY: install demo test slow chaos examples serving gguf browser lint docs gpu-wheels gpu
+.PHONY: install demo test slow chaos examples serving gguf browser integration lint docs gpu-wheels gpu
 
 install: .venv/installed
 
@@ -21,11 +21,15 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST) $(PARALLEL) -m "not slow and not chaos and not examples and not serving and not gguf and not browser"
 
-slow examples serving gguf: .venv/installed-dev
+slow examples serving gguf browser: .venv/installed-dev
 	$(PYTEST) $(PARALLEL) -m $@
 
+# The five suites above in one run, which starts their servers once and keeps both cores busy to the end.
+integration: .venv/installed-dev
+	$(PYTEST) $(PARALLEL) -m "slow or examples or serving or gguf or browser"
+
 # One of these tests keeps two cores busy by itself.
-chaos browser: .venv/installed-dev
+chaos: .venv/installed-dev
 	$(PYTEST) -m $@
 
 # These two check a GPU machine that has no network. docs/gpu-check.md describes them and their variables.
