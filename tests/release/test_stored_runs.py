@@ -14,6 +14,7 @@ from tests.support import classifier, thinking, tiny
 
 pytestmark = pytest.mark.serving
 
+_ENCODER_ROUNDING = 1e-7  # the release had no fast path for encoders; a step moves a weight by about 1e-4
 VARIANTS = {
     "dropout": {},
     "no_dropout": {"dropout": 0},
@@ -69,13 +70,14 @@ def test_a_released_checkpoint_resumes_to_the_same_adapter(runs, jobs, tmp_path,
     repeated = [one["seconds"] != other["seconds"] for one, other in zip(resumed, unbroken, strict=True)]
     assert repeated == [step > int(halfway.name[-6:]) for step in range(1, len(unbroken) + 1)]
     assert any(repeated)
-    assert tiny.same_tensors(tiny.adapter(tmp_path), tiny.adapter(runs / name))
+    rounding = _ENCODER_ROUNDING if name == "heads" else 0
+    torch.testing.assert_close(tiny.adapter(tmp_path), tiny.adapter(runs / name), rtol=0, atol=rounding)
 
 
 def test_version_1_of_the_defaults_trains_heads_as_the_release_did(runs, jobs, tmp_path):
     loraworks.train(jobs["heads"] | {"defaults_version": 1}, tmp_path)
     heads = (load_file(run / "adapter/heads.safetensors") for run in (tmp_path, runs / "heads"))
-    assert tiny.same_tensors(*heads)
+    torch.testing.assert_close(*heads, rtol=0, atol=_ENCODER_ROUNDING)
 
 
 def test_only_a_run_that_the_release_began_may_leave_a_flag_unused(jobs, tmp_path):
