@@ -59,16 +59,22 @@ def _space(vary: Sequence[str]) -> dict[str, Any]:
     return space
 
 
-def _show_trials(trials: Sequence[Trial], best: Trial | None) -> None:
+def _held_out(trial: Trial, measure: str) -> str:
+    if trial.eval_loss is None:
+        return ""
+    return f"{0 - trial.eval_loss if measure == 'reward' else trial.eval_loss:.5g}"
+
+
+def _show_trials(trials: Sequence[Trial], best: Trial | None, measure: str) -> None:
     names = list(dict.fromkeys(name for trial in trials for name in trial.settings))
-    table = Table("Trial", *names, "Status", "Held-out loss", box=None, pad_edge=False)
+    table = Table("Trial", *names, "Status", f"Held-out {measure}", box=None, pad_edge=False)
     for trial in trials:
         done = f" at {trial.curve[-1][0]:.0%}" if trial.status == "pruned" and trial.curve else ""
         table.add_row(
             str(trial.number),
             *(plain(trial.settings.get(name, "auto")) for name in names),
             "best" if trial == best else trial.status + done,
-            "" if trial.eval_loss is None else f"{trial.eval_loss:.5g}",
+            _held_out(trial, measure),
             style="bold" if trial == best else "",
         )
     display.out.print(table)
@@ -91,7 +97,7 @@ def sweep(
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the sweep in the folder.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Search here for the settings with the lowest held-out loss. Ctrl-C checkpoints and stops."""
+    """Search here for the settings with the best held-out loss or reward. Ctrl-C checkpoints and stops."""
     spec, space = spec_from(config, overrides), _space(vary or ())
     asked = SweepSpec.parse({"spec": spec, "space": space, "trials": trials, "prune": prune})
     from app.cli.training import stopping_on_signals
@@ -103,7 +109,7 @@ def sweep(
     if as_json:
         print(outputs.to_json(report.model_dump(mode="json"), indent=2))
     else:
-        _show_trials(report.trials, report.best)
+        _show_trials(report.trials, report.best, asked.measure)
     if not report.best:
         raise LoraworksError("No trial completed. Each one's train.log says why.")
     if not as_json:
@@ -118,7 +124,7 @@ def _show(found: Sweep, as_json: bool) -> None:
     else:
         trials = f"{len(found.trials)} of {found.max_trials}"
         display.show_facts({"Id": found.id, "Status": found.status, "Trials": trials, "Note": found.note})
-        _show_trials(found.trials, found.best)
+        _show_trials(found.trials, found.best, found.measure)
 
 
 @remote.command()
@@ -156,11 +162,11 @@ def list_sweeps(
         return print(
             json.dumps([each.model_dump(mode="json", exclude={"trials"}) for each in found], indent=2)
         )
-    table = Table("Id", "Status", "Best loss", "Name or model", box=None, pad_edge=False)
+    table = Table("Id", "Status", "Best", "Name or model", box=None, pad_edge=False)
     table.columns[0].no_wrap = True
     for each in found:
-        loss = f"{each.best.eval_loss:.5g}" if each.best else ""
-        table.add_row(each.id, each.status, loss, plain(each.name or each.base_model))
+        best = f"{each.measure} {_held_out(each.best, each.measure)}" if each.best else ""
+        table.add_row(each.id, each.status, best, plain(each.name or each.base_model))
     return display.out.print(table)
 
 

@@ -139,6 +139,7 @@ class SweepRow(Base):
     # Copied out of the request, so that a list need not read it.
     name: Mapped[str | None]
     base_model: Mapped[str]
+    measure: Mapped[str]
     max_trials: Mapped[int]
     status: Mapped[str] = mapped_column(default="running", index=True)
     note: Mapped[str | None]

@@ -47,7 +47,7 @@ def create(context: Context, asked: SweepSpec, idempotency_key: str | None) -> d
         limits.check_bytes(session, context.caller)
         row = SweepRow(id=f"sweep-{secrets.token_hex(12)}", owner=owner, created_at=now())
         row.request, row.max_trials = sweep.to_stored(), sweep.trials
-        row.name, row.base_model = sweep.spec.name, sweep.spec.base_model
+        row.name, row.base_model, row.measure = sweep.spec.name, sweep.spec.base_model, sweep.measure
         session.add(row)
         return row
 
@@ -100,7 +100,7 @@ def remove(context: Context, sweep_id: str, with_projects: bool) -> None:
 
 
 def summarise(context: Context, session: Session, sweeps: Sequence[SweepRow]) -> list[dict[str, Any]]:
-    names = "id", "name", "base_model", "status", "note", "max_trials", "created_at", "completed_at"
+    names = "id", "name", "base_model", "measure", "status", "note", "max_trials", "created_at", "completed_at"
     owners = keys.owner_names(session, context.caller, {sweep.owner for sweep in sweeps})
     return [
         {name: getattr(sweep, name) for name in names}

@@ -14,6 +14,8 @@ class SweepSummary(BaseModel):
     id: str
     name: str | None
     base_model: str
+    measure: Literal["loss", "reward"]
+    """What its trials are compared by. With `reward`, their `eval_loss` and `curve` are minus the reward."""
     status: Literal["running", "completed", "failed", "cancelled"]
     """A sweep fails only if none of its trials completes."""
     note: str | None

@@ -26,6 +26,7 @@ class Sweep(BaseModel):
     id: str
     name: str | None
     base_model: str
+    measure: str
     status: str
     note: str | None
     max_trials: int

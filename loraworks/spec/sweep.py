@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from itertools import combinations, product
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -105,6 +105,11 @@ class SweepSpec(SettingsGroup):
                 name = error.param if error.param in self.space else next(iter(changes))
                 raise FieldError(f"space.{name}", f"would give an invalid trial: {error.message}") from None
         return self
+
+    @property
+    def measure(self) -> Literal["loss", "reward"]:
+        """What the trials are compared by. With a grader, a trial's `eval_loss` is minus its reward."""
+        return "reward" if self.spec.grader else "loss"
 
     def spec_with(self, settings: Mapping[str, Any]) -> Spec:
         return Spec.parse(Spec.overlay(self.spec.model_dump(mode="json", exclude_unset=True), settings))

@@ -61,6 +61,7 @@ def _add_sweeps() -> None:
         sa.Column("request", sa.JSON, nullable=False),
         sa.Column("name", sa.Text),
         sa.Column("base_model", sa.Text, nullable=False),
+        sa.Column("measure", sa.Text, nullable=False),
         sa.Column("max_trials", sa.Integer, nullable=False),
         sa.Column("status", sa.Text, nullable=False),
         sa.Column("note", sa.Text),

@@ -116,3 +116,24 @@ def test_a_sweep_is_watched_cancelled_and_deleted_and_its_best_trial_opened(page
     page.get_by_text("Delete the sweep").click()
     expect(page.get_by_text("No sweeps yet")).to_be_visible()
     assert service.http.get("/projects").json()["data"] == []
+
+
+def test_a_sweep_with_a_grader_shows_its_reward_here_and_in_the_command(page, service, visit, settings, command):
+    spec = settings | {"grader": {"type": "pattern", "pattern": "a"}}
+    sweep = service.http.post("/sweeps", json={"spec": spec, "trials": 1, "prune": False}).json()["id"]
+    visit(f"/sweeps/{sweep}")
+    expect((trials := page.get_by_role("region", name="Trials")).locator(".badge")).to_have_text(["Queued"])
+    run = Run(service, service.store)
+    run.do(jobs.heartbeat, 3600, progress={"eval_loss": -0.75, "held_out_curve": [[0.5, -0.25], [1, -0.75]]})
+    run.do(jobs.complete)
+    expect(page.locator(".best-trial .figures > div").first).to_have_text("Held-out reward0.75")
+    expect(trials.get_by_role("cell", name="0.75", exact=True)).to_be_visible()
+    page.get_by_role("group", name="Held-out reward of the trials").press("Home")
+    expect(page.locator(".tip")).to_have_text("At 50%Trial 10.25")
+    assert "loss" not in page.locator("main").inner_text()
+    visit("/sweeps")
+    expect(page.get_by_role("region", name="Sweeps")).to_contain_text("reward 0.75")
+
+    access = "--url", service.url, "--key", service.http.headers["Authorization"].split()[1]
+    assert re.search(r"Held-out reward\s.* 0\.75\s", command("sweeps", "status", sweep, *access).out, re.S)
+    assert "reward 0.75" in command("sweeps", "list", *access).out

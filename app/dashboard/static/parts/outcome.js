@@ -15,9 +15,8 @@ const IN_PLAN = {
 /** What a run is judged by. With a grader, the training loss says little, and `eval_loss` is minus the reward. */
 export const measureOf = (project) => (asItRan(project).grader ? "reward" : "loss");
 
-/** That measure, for an `eval_loss`. */
-export const fromEvalLoss = (project, value) =>
-  value != null && measureOf(project) === "reward" ? 0 - value : value;
+/** Such a measure's value, for an `eval_loss`. */
+export const fromEvalLoss = (measure, value) => (value != null && measure === "reward" ? 0 - value : value);
 
 export const trainingValue = (project) => project[`current_${measureOf(project)}`];
 
@@ -25,7 +24,7 @@ export const trainingValue = (project) => project[`current_${measureOf(project)}
 export function heldOutValue(project, series) {
   const isTrained =
     project.status === "completed" || project.eval_step > 0 || series?.eval_loss?.steps.length;
-  return isTrained ? fromEvalLoss(project, project.eval_loss) : null;
+  return isTrained ? fromEvalLoss(measureOf(project), project.eval_loss) : null;
 }
 
 /** The mean over a completed run, and over the latest steps of any other. */

@@ -54,7 +54,7 @@ function latestFigures({ project, series, documents: { report, plan }, ofPicture
   const [heldOut, measured] = [heldOutValue(project, series), series?.eval_loss?.steps.at(-1)];
   const when =
     heldOut == null
-      ? project.eval_loss != null && `${shown(fromEvalLoss(project, project.eval_loss))} before training`
+      ? project.eval_loss != null && `${shown(fromEvalLoss(name, project.eval_loss))} before training`
       : measured && `at step ${format.count(measured)}`;
   const score = leadingScore(series ?? {}, report);
   return [
@@ -62,7 +62,7 @@ function latestFigures({ project, series, documents: { report, plan }, ofPicture
     [
       `Held-out ${name}`,
       shown(heldOut),
-      from(fromEvalLoss(project, report?.eval_loss_before)) || when || "not measured",
+      from(fromEvalLoss(name, report?.eval_loss_before)) || when || "not measured",
     ],
     ...(score ? [[score.label, score.shown(score.value), score.detail]] : []),
     [

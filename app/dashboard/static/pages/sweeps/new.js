@@ -33,7 +33,7 @@ export default async function newSweep({ parts: [id], query, signal }) {
 
   const editor = step(5, "What to vary", spaceEditor(draft, settings));
   const title = project ? `Sweep ${format.projectName(project)}` : "New sweep";
-  const about = "It trains the job several times, and names the trial with the lowest held-out loss.";
+  const about = "It trains the job several times, and names the trial with the best held-out loss or reward.";
   // If the job is already described, all that is left to choose is in the last step.
   if (draft.source && draft.spec.base_model) Object.assign(editor, { tabIndex: -1 }).dataset.focus = "scroll";
   return [

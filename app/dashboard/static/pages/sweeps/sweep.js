@@ -7,6 +7,8 @@ import { every } from "../../live.js";
 import { badge, card, figures, heading, meter, prose, swatch, table } from "../../parts/blocks.js";
 import { button, confirmed, link } from "../../parts/buttons.js";
 import { chart } from "../../parts/chart.js";
+import { metric } from "../../parts/metrics.js";
+import { fromEvalLoss } from "../../parts/outcome.js";
 import { linkNotice, notice } from "../../parts/states.js";
 
 const PLOTTED = 8; // as many as there are colours
@@ -17,9 +19,13 @@ export default async function sweepPage({ parts: [id], signal }) {
     [1, 2, 3, 4].map(() => h(".slot")),
     linkNotice(),
   ];
-  const [plot, drawPlot] = chart("Held-out loss of the trials", true);
+  const get = () => api(`sweeps/${id}`, { signal });
+  const refresh = async () => draw(await get());
+  const first = await get();
+  const { measure } = first;
+  const [plot, drawPlot] = chart(`Held-out ${measure} of the trials`, true);
   const curves = card(
-    "Held-out loss",
+    `Held-out ${measure}`,
     h("span.muted", "by the share of a trial's steps that are done"),
     plot,
   );
@@ -27,8 +33,7 @@ export default async function sweepPage({ parts: [id], signal }) {
   const [drawProgress, drawBest] = [redrawer(progress, progressBar), redrawer(best, bestCard)];
   const drawTrials = redrawer(trials, trialsCard);
 
-  async function refresh() {
-    const sweep = await api(`sweeps/${id}`, { signal });
+  function draw(sweep) {
     const plotted = sweep.trials
       .filter(({ curve }) => curve.length)
       .sort((one, other) => rank(one, sweep) - rank(other, sweep))
@@ -41,29 +46,33 @@ export default async function sweepPage({ parts: [id], signal }) {
       sweep.trials.map(({ status }) => status),
       sweep.max_trials,
     );
-    drawBest(sweep.best, sweep.status);
+    drawBest(sweep.best, sweep.status, measure);
     drawTrials(
       sweep.trials,
       sweep.best?.number,
       plotted.map(({ number }) => number),
+      measure,
     );
     curves.hidden = !plotted.length;
-    drawPlot({ lines: plotted.map(line), shown: format.loss, inPercent: true });
+    const lines = plotted.map((trial, color) => line(trial, color, measure));
+    drawPlot({ lines, shown: metric(measure).shown, inPercent: true });
   }
-  await refresh();
+  draw(first);
   every(2, signal, refresh, onLink);
   return [top, trouble, progress, best, curves, trials];
 }
 
 const rank = ({ number, eval_loss: loss }, { best }) => (number === best?.number ? -1e30 : (loss ?? 1e30));
 
-const line = ({ number, curve }, color) => ({
+const line = ({ number, curve }, color, measure) => ({
   label: `Trial ${number}`,
   color,
   dots: true,
   steps: curve.map(([share]) => Math.round(100 * share)),
-  values: curve.map(([, loss]) => loss),
+  values: curve.map(([, loss]) => fromEvalLoss(measure, loss)),
 });
+
+export const heldOut = (trial, measure) => metric(measure).shown(fromEvalLoss(measure, trial?.eval_loss));
 
 const shownValue = (value) =>
   typeof value === "number" ? format.number(value) : format.setting(value ?? "auto");
@@ -120,7 +129,7 @@ function progressBar(status, statuses, most) {
   );
 }
 
-function bestCard(best, status) {
+function bestCard(best, status, measure) {
   if (!best) return null;
   const project = `#/projects/${best.project_id}`;
   const actions = best.project_id && [
@@ -131,11 +140,11 @@ function bestCard(best, status) {
   return card(
     `${status === "running" ? "The best so far" : "The best"} is trial ${best.number}`,
     actions || h("span.muted", "Its project has been deleted."),
-    h(".best-trial", figures([["Held-out loss", format.loss(best.eval_loss)], ...settings])),
+    h(".best-trial", figures([[`Held-out ${measure}`, heldOut(best, measure)], ...settings])),
   );
 }
 
-function trialsCard(trials, best, plotted) {
+function trialsCard(trials, best, plotted, measure) {
   if (!trials.length) return card("Trials", null, h("p.muted", "No trial has been made."));
   const varied = [...new Set(trials.flatMap((trial) => Object.keys(trial.settings)))];
   const rows = trials.map(({ number, project_id: project, ...trial }) => [
@@ -144,7 +153,7 @@ function trialsCard(trials, best, plotted) {
       swatch(plotted.includes(number) ? plotted.indexOf(number) : null),
       h(project ? "a" : "span", { href: project && `#/projects/${project}` }, `Trial ${number}`),
     ),
-    format.loss(trial.eval_loss),
+    heldOut(trial, measure),
     [
       number === best ? h("span.badge.info", "Best") : trialBadge(trial),
       trial.error_message && h("p.muted.cause", prose(trial.error_message)),
@@ -156,7 +165,7 @@ function trialsCard(trials, best, plotted) {
   return card(
     "Trials",
     null,
-    table("Trials", ["Trial", "Held-out loss", "Status", ...varied], rows),
+    table("Trials", ["Trial", `Held-out ${measure}`, "Status", ...varied], rows),
     trials.some(({ status }) => ["paused", "pruned"].includes(status)) && h("p.hint", hint),
   );
 }
