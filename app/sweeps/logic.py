@@ -100,7 +100,17 @@ def remove(context: Context, sweep_id: str, with_projects: bool) -> None:
 
 
 def summarise(context: Context, session: Session, sweeps: Sequence[SweepRow]) -> list[dict[str, Any]]:
-    names = "id", "name", "base_model", "measure", "status", "note", "max_trials", "created_at", "completed_at"
+    names = (
+        "id",
+        "name",
+        "base_model",
+        "measure",
+        "status",
+        "note",
+        "max_trials",
+        "created_at",
+        "completed_at",
+    )
     owners = keys.owner_names(session, context.caller, {sweep.owner for sweep in sweeps})
     return [
         {name: getattr(sweep, name) for name in names}

@@ -1,6 +1,7 @@
 // Calling the service. Addresses are relative, so that it also works below a proxy's prefix.
 
-const KEY = "loraworks.key";
+export const KEY = "loraworks.key";
+export const DRAFTS = "loraworks.draft"; // the start of each one's name
 
 export class ApiError extends Error {
   /** A status of 0 means that there was no answer. */
@@ -17,9 +18,15 @@ export class ApiError extends Error {
 
 export const storedKey = () => sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY);
 
-export function storeKey(key, remember) {
+export const storeKey = (key, remember) => (remember ? localStorage : sessionStorage).setItem(KEY, key);
+
+export function forgetDrafts() {
+  for (const name of Object.keys(sessionStorage)) if (name.startsWith(DRAFTS)) sessionStorage.removeItem(name);
+}
+
+export function forgetKey() {
   for (const storage of [sessionStorage, localStorage]) storage.removeItem(KEY);
-  if (key) (remember ? localStorage : sessionStorage).setItem(KEY, key);
+  forgetDrafts();
 }
 
 /** A path is under /api/v1, unless it starts with a slash. */

@@ -1,6 +1,6 @@
 // The frame around every page, and which page an address shows.
 
-import { api, storeKey, storedKey } from "./api.js";
+import { api, forgetDrafts, forgetKey, KEY, storedKey } from "./api.js";
 import { fill, h } from "./dom.js";
 import { button, link } from "./parts/buttons.js";
 import { icon } from "./parts/icons.js";
@@ -105,7 +105,17 @@ function applyTheme() {
 }
 
 function signOut() {
-  storeKey(null);
+  leaving.abort(); // first, since a form that is left saves its draft, and needs the key to withdraw its plan
+  forgetKey();
+  keyNames.clear();
+  show();
+}
+
+/** Another tab has changed the remembered key. Unless this one has its own, what it shows is the old key's. */
+function followKey({ key, storageArea }) {
+  if (key !== KEY || storageArea !== localStorage || sessionStorage.getItem(KEY)) return;
+  leaving.abort();
+  forgetDrafts();
   show();
 }
 
@@ -113,6 +123,7 @@ applyTheme();
 document.getElementById("skip").addEventListener("click", () => main.focus());
 addEventListener("hashchange", () => show());
 addEventListener("keyneeded", () => show("sign_in"));
+addEventListener("storage", followKey);
 addEventListener("signedin", () => show());
 // A page may have changed the address quietly, so a link to the same one still starts it afresh.
 addEventListener("click", ({ target, ctrlKey, metaKey }) => {

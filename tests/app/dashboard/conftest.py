@@ -36,6 +36,12 @@ def page(browser, service):
     assert not unexpected, "\n".join(unexpected)
 
 
+@pytest.fixture
+def no_data_reports(page):
+    """Leaves the form's data reports unanswered, since each imports torch. test_journey.py has real ones."""
+    page.route("**/data-reports", lambda route: None)
+
+
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     """A service with keys and no worker."""

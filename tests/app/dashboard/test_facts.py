@@ -208,6 +208,7 @@ def test_only_an_admin_is_shown_owners(page, service, settings, visit, request):
     expect(page.locator(".about")).to_contain_text(f"by {owner}")
 
 
+@pytest.mark.usefixtures("no_data_reports")
 def test_a_verdict_is_cloned_with_its_advice(page, service, visit, start):
     run = start()
     verdict = {"code": "diverged", "message": f"It diverged. {MARKUP}", "settings": {"learning_rate": 0.001}}

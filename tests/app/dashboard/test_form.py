@@ -15,7 +15,7 @@ from tests.support.browser import MARKUP, drop
 from tests.support.service import Service
 from tests.support.store import Store, complete, offer
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_data_reports")]
 
 QUESTIONS = b"question,answer\nIs the tea ready?,It is.\nWhere is the dog?,In the garden.\n"
 TICKETS = b"ticket,topic\n" + b"".join(b"the bell rang %d times,%d\n" % (n, n % 3) for n in range(30))
@@ -25,13 +25,6 @@ TICKETS = b"ticket,topic\n" + b"".join(b"the bell rang %d times,%d\n" % (n, n % 
 def service(tmp_path_factory):
     with Service(tmp_path_factory.mktemp("form"), tmp_path_factory.getbasetemp(), "--no-worker") as service:
         yield service
-
-
-@pytest.fixture
-def page(page):
-    """A data report imports torch, so none is answered here. test_journey.py has real ones."""
-    page.route("**/data-reports", lambda route: None)
-    return page
 
 
 def upload(service, name, content):

@@ -14,7 +14,7 @@ from tests.support import tiny, tiny_diffusion
 from tests.support.browser import MARKUP, PATIENCE, drop, tab, table
 from tests.support.service import Service
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_data_reports")]
 
 _chance = random.Random(0)
 ROWS = [[tiny.sentence(_chance) for _ in range(3)] for _ in range(30)]
@@ -28,8 +28,6 @@ def service(tmp_path_factory):
 
 @pytest.fixture
 def page(page):
-    """Only the finished project's data report is read, which saves a process for each change of the form."""
-    page.route("**/data-reports", lambda route: None)
     page.set_default_timeout(PATIENCE)
     return page
 

@@ -119,6 +119,7 @@ def test_runs_are_compared_by_keyboard_alone(page, visit, start):
     expect(page.locator(".tip")).to_have_text("Step 1large1e-4small1e-4")
 
 
+@pytest.mark.usefixtures("no_data_reports")
 def test_a_project_is_cloned_changed_cancelled_and_deleted(page, service, visit, start):
     run = start(name="first", columns={"messages": "messages"})
     visit(f"/projects/{run.id}")
@@ -273,11 +274,11 @@ def test_a_key_sees_its_name_and_limits_and_an_admin_sees_every_keys(page, servi
     expect(page.get_by_role("row", name="a.txt")).to_contain_text("research")
 
 
+@pytest.mark.usefixtures("no_data_reports")
 def test_a_dataset_is_previewed_trained_on_and_deleted_once_nothing_needs_it(page, service, visit, llama):
     visit("/datasets")
     drop(page, name := MARKUP.replace("/", "") + ".csv", f"question,answer\nTea?,{MARKUP}\n".encode())
     expect(page.get_by_role("region", name="First rows").locator("td")).to_have_text(["Tea?", MARKUP])
-    page.route("**/data-reports", lambda route: None)  # it would import torch
     page.get_by_role("link", name="New project").click()
     page.get_by_label("Name", exact=True).fill("Teatime")
     page.get_by_label("Base model").fill(llama)
@@ -318,3 +319,40 @@ def test_swagger_ui_calls_a_route_with_a_key_and_asks_no_other_host(page, servic
     for control in (".opblock-summary-method", ".try-out__btn", ".execute"):
         route.locator(control).click()
     expect(route.locator(".live-responses-table")).to_contain_text('"name": "operator"')
+
+
+def test_signing_out_takes_the_drafts_and_the_other_tabs_pages_with_it(page, visit):
+    page.refusals = ["status of 401"]
+    visit("/new")
+    other = page.context.new_page()
+    other.goto("/#/new")
+    for each in (page, other):
+        each.get_by_label("Name", exact=True).fill("a secret plan")
+    page.get_by_role("button", name="Sign out").click()
+    for each in (page, other):
+        expect(each.get_by_label("API key")).to_be_visible()
+        assert each.evaluate("({ ...sessionStorage })") == {}
+
+
+@pytest.mark.usefixtures("no_data_reports")
+def test_a_page_that_has_been_left_does_not_change_the_address(page, service, settings, visit):
+    held, project = [], service.create(settings)
+
+    def leave_before_the_answer():
+        visit("/datasets")
+        expect(page.get_by_text("No datasets yet")).to_be_visible()
+        route = held.pop()
+        with page.expect_request_finished(lambda request: request.url == route.request.url):
+            route.continue_()
+        page.wait_for_event("response", lambda response: "/api/v1/" in response.url)  # the next poll
+        assert page.url.endswith("#/datasets")
+
+    page.route("**/project/view.js", lambda route: held.append(route))
+    with page.expect_response(f"**/projects/{project}/jobs"):
+        visit(f"/projects/{project}")
+    leave_before_the_answer()
+
+    page.route("**/clone", lambda route: held.append(route))
+    visit(f"/projects/{project}/clone")
+    page.get_by_role("button", name="Save for later").click()
+    leave_before_the_answer()

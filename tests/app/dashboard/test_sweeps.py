@@ -11,13 +11,7 @@ from loraworks.spec.sweep import VARIABLE
 from tests.support.browser import MARKUP, drop
 from tests.support.runs import Run
 
-pytestmark = pytest.mark.browser
-
-
-@pytest.fixture
-def page(page):
-    page.route("**/data-reports", lambda route: None)  # it would import torch
-    return page
+pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_data_reports")]
 
 
 def vary(page, name):
@@ -118,7 +112,9 @@ def test_a_sweep_is_watched_cancelled_and_deleted_and_its_best_trial_opened(page
     assert service.http.get("/projects").json()["data"] == []
 
 
-def test_a_sweep_with_a_grader_shows_its_reward_here_and_in_the_command(page, service, visit, settings, command):
+def test_a_sweep_with_a_grader_shows_its_reward_here_and_in_the_command(
+    page, service, visit, settings, command
+):
     spec = settings | {"grader": {"type": "pattern", "pattern": "a"}}
     sweep = service.http.post("/sweeps", json={"spec": spec, "trials": 1, "prune": False}).json()["id"]
     visit(f"/sweeps/{sweep}")

@@ -1,6 +1,6 @@
 // Several runs on one chart, with their results and the settings that differ.
 
-import { api, artifactPath, projectPath, unlessGone } from "../api.js";
+import { api, artifactPath, datasetPath, projectPath, unlessGone } from "../api.js";
 import { h, redrawer } from "../dom.js";
 import * as format from "../format.js";
 import { every } from "../live.js";
@@ -64,11 +64,11 @@ export default async function compare({ query, signal }) {
     draw({ ...metric(choice.value), lines, log: isLog() });
   }
 
-  async function nameUploads(rows) {
-    const used = rows.filter(([name]) => name.endsWith("dataset_id")).flatMap(([, values]) => values);
+  async function nameUploads(rows, settings) {
+    const used = rows.flatMap(([name, values]) => (settings[name].refersTo === "upload" ? values : []));
     for (const { value: id } of used) {
       if (!id || uploads.has(id)) continue;
-      const found = await unlessGone(api(`datasets/${encodeURIComponent(id)}`, { signal }));
+      const found = await unlessGone(api(datasetPath(id), { signal }));
       uploads.set(id, found?.filename ?? "A deleted upload");
     }
   }
@@ -77,7 +77,7 @@ export default async function compare({ query, signal }) {
     const [settings] = await Promise.all([specSettings(), ...runs.map((run) => load(run, signal))]);
     runs = runs.filter((run) => run.project);
     const [projects, rows] = [runs.map((run) => run.project), differing(settings, runs)];
-    await nameUploads(rows);
+    await nameUploads(rows, settings);
     const edited = projects.filter((project) => Object.keys(project.settings_before_edit).length);
     title.textContent = `Compare ${format.counted(runs.length, "run")}`;
     drawNotes(ids.length - runs.length, edited.map(format.projectName));

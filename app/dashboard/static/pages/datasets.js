@@ -1,5 +1,6 @@
 // The list of uploads, and one upload with its first rows and what uses it.
 
+import { leaveFor } from "../address.js";
 import { api, datasetPath } from "../api.js";
 import { fill, h, redrawer } from "../dom.js";
 import * as format from "../format.js";
@@ -30,7 +31,7 @@ async function all(signal) {
       h(
         ".joined",
         newProject(dataset, { small: true, "aria-label": `New project from ${dataset.filename}` }),
-        deleteButton(dataset, () => refresh(), { small: true }),
+        deleteButton(dataset, signal, () => refresh(), { small: true }),
       ),
   };
   const nothing = empty(
@@ -74,7 +75,7 @@ async function one(id, signal) {
     heading(
       dataset.filename,
       about.filter(Boolean).join(" · "),
-      deleteButton(dataset, () => location.replace("#/datasets")),
+      deleteButton(dataset, signal, () => leaveFor("/datasets", signal)),
       newProject(dataset, { primary: true }),
     ),
     trouble,
@@ -97,11 +98,12 @@ function usesList(uses, hasMore) {
   return h("ul.uses", uses.map(item), hasMore && h("li.muted", "And others"));
 }
 
-function deleteButton({ id, filename }, onDeleted, options) {
+function deleteButton({ id, filename }, signal, onDeleted, options) {
   const named = `“${format.shortened(filename, 80)}”`;
 
   async function remove() {
-    const { data, has_more: hasMore } = await api(`${datasetPath(id)}/uses?limit=${USES_IN_DIALOG}`);
+    const uses = `${datasetPath(id)}/uses?limit=${USES_IN_DIALOG}`;
+    const { data, has_more: hasMore } = await api(uses, { signal }); // so that no dialog opens on another page
     const blocking = data.filter((use) => use.blocks_deletion);
     if (blocking.length) {
       const text = "It can be deleted once each of these has completed or been deleted.";

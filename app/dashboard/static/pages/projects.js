@@ -1,5 +1,6 @@
 // The list of projects.
 
+import { noteAddress } from "../address.js";
 import { api, projectPath, unlessGone } from "../api.js";
 import { fill, h, redrawer } from "../dom.js";
 import * as format from "../format.js";
@@ -33,7 +34,7 @@ export default async function projects({ query, signal }) {
   // The address has the filter, the id that each page so far ended on, and the ticks. So Back keeps them.
   function remember() {
     const all = new URLSearchParams([...query, ...(picked.size ? [["ids", [...picked]]] : [])]);
-    if (!signal.aborted) history.replaceState(null, "", `#/${all.size ? `?${all}` : ""}`);
+    noteAddress(`/${all.size ? `?${all}` : ""}`, signal);
   }
 
   function go(change) {

@@ -1,6 +1,6 @@
 // Asking for a key, once the service has refused to answer without one.
 
-import { api, storeKey, storedKey } from "../api.js";
+import { api, forgetKey, storeKey, storedKey } from "../api.js";
 import { fill, h } from "../dom.js";
 import { prose } from "../parts/blocks.js";
 import { icon } from "../parts/icons.js";
@@ -11,7 +11,7 @@ export default function signIn() {
     ".slot",
     storedKey() && notice("warn", "Your key no longer works. Sign in with another."),
   );
-  storeKey(null);
+  forgetKey();
   const secret = h("input", {
     id: "key",
     type: "password",

@@ -27,7 +27,7 @@ async function firstPages(path, pages, signal) {
  */
 export async function listing(path, label, columns, nothing, signal) {
   const [element, [trouble, onLink]] = [h(".card.listing"), linkNotice()];
-  let pages = 1;
+  let [pages, asked] = [1, 0];
 
   function showMore() {
     pages += 1;
@@ -44,7 +44,9 @@ export async function listing(path, label, columns, nothing, signal) {
     return [table(label, headings, rows), hasMore && h("div", button("Show more", showMore))];
   });
   async function refresh() {
+    const turn = ++asked;
     const [items, hasMore] = await firstPages(path, pages, signal);
+    if (turn !== asked) return;
     const ages = items.map((item) => format.ago(item.created_at)); // so that it is redrawn as they change
     draw(items, hasMore, ages);
   }

@@ -1,5 +1,6 @@
 // The form that writes a spec, whatever is then done with it.
 
+import { leaveFor } from "../../address.js";
 import { api } from "../../api.js";
 import { fill, h } from "../../dom.js";
 import * as format from "../../format.js";
@@ -79,7 +80,7 @@ export async function openForm(spec, query, signal) {
       h(".stack.checks", reportCard(draft, settings, signal), fitCard(draft, signal), checks),
     ),
   ];
-  return { draft, layout, actionBar: (actions) => actionBar(draft, saved, actions) };
+  return { draft, layout, actionBar: (actions) => actionBar(draft, saved, actions, signal) };
 }
 
 function restoredNotice(saved) {
@@ -88,7 +89,7 @@ function restoredNotice(saved) {
   return h(".restored", notice("info", "This is the draft that you left.", again));
 }
 
-function actionBar(draft, saved, actions) {
+function actionBar(draft, saved, actions, signal) {
   const [refused, summary] = [h(".slot"), h("p.muted.clipped")];
   let once, asked;
 
@@ -96,8 +97,9 @@ function actionBar(draft, saved, actions) {
     try {
       const address = await send(once);
       saved.discard();
-      location.replace(`#${address}`); // so that Back does not reopen a form that has been sent
+      leaveFor(address, signal);
     } catch (error) {
+      if (signal.aborted) throw error; // the button shows it on whichever page is open
       fill(refused, problem(error));
     }
   }

@@ -1,6 +1,6 @@
-// Keeping an unfinished form until the tab closes, for each address and each key.
+// Keeping an unfinished form for each address and each key, until the tab closes or the key is forgotten.
 
-import { storedKey } from "../../api.js";
+import { DRAFTS, storedKey } from "../../api.js";
 import { same } from "../../spec/schema.js";
 
 const hashOf = (text) =>
@@ -8,7 +8,7 @@ const hashOf = (text) =>
 
 /** `start` is the spec that the form opens with. A draft that began from another one is out of date. */
 export function savedDraft(start) {
-  const name = `loraworks.draft.${hashOf(storedKey() ?? "")}${location.hash}`;
+  const name = `${DRAFTS}.${hashOf(storedKey() ?? "")}${location.hash}`;
   const stored = JSON.parse(sessionStorage.getItem(name));
   let isOver = false;
   return {

@@ -1,5 +1,6 @@
 // What can be done to a project in its present state.
 
+import { leaveFor } from "../../address.js";
 import { api, artifactPath, download, projectPath } from "../../api.js";
 import { h, redrawer } from "../../dom.js";
 import * as format from "../../format.js";
@@ -35,7 +36,7 @@ export function actions(run) {
     const text = "Its checkpoints and results go with it. This cannot be undone.";
     if (!(await confirmed(`Delete ${named()}?`, text, "Delete the project"))) return;
     await api(projectPath(run.id), { method: "DELETE" });
-    location.hash = "/";
+    leaveFor("/", run.signal);
   }
 
   const makers = {

@@ -161,16 +161,18 @@ export class Run {
     this.#stale = false;
     try {
       const [files, attempts] = await Promise.all([this.#list("artifacts"), this.#list("attempts")]);
+      const [documents, versions] = [{ ...this.documents }, {}]; // no panel sees only some of the new ones
       const fetched = Object.entries(DOCUMENTS).map(async ([name, path]) => {
         const file = files.find((each) => each.path === path);
         const version = file && `${this.project.output_path} ${file.size_bytes}`;
         // A new attempt writes these again. Until it has, the last attempt's are shown.
         if (file && version !== this.#versions[name])
-          this.documents[name] = await this.#get(artifactPath(this.id, path));
-        this.#versions[name] = version;
+          documents[name] = await this.#get(artifactPath(this.id, path));
+        versions[name] = version;
       });
       await Promise.all(fetched);
-      Object.assign(this, { files, attempts });
+      Object.assign(this, { files, attempts, documents });
+      this.#versions = versions;
     } catch (error) {
       this.#stale = true;
       throw error;
@@ -183,7 +185,8 @@ export class Run {
 
   /** The loraworks.json of a completed language model: its heads, its tools and how it reads its inputs. */
   get description() {
-    return this.documents.adapter ?? this.documents.model;
+    const { report, adapter, model } = this.documents;
+    return report && this.project.status === "completed" ? (adapter ?? model) : undefined;
   }
 
   get ofPictures() {

@@ -1,5 +1,6 @@
 // A project's page: its heading, its progress and its tabs.
 
+import { noteAddress } from "../../address.js";
 import { fill, h, redrawer } from "../../dom.js";
 import * as format from "../../format.js";
 import { meter } from "../../parts/blocks.js";
@@ -16,7 +17,7 @@ const TABS = ["overview", "results", "chat", "predict", "data", "log", "details"
 export function view(run, tab, trouble) {
   const panels = TABS.map((name) => [name, [format.capital(name), () => panel(name, run)]]);
   const remember = (name) =>
-    history.replaceState(null, "", `#/projects/${run.id}${name === "overview" ? "" : `/${name}`}`);
+    noteAddress(`/projects/${run.id}${name === "overview" ? "" : `/${name}`}`, run.signal);
   return [top(run), trouble, alerts(run), tabs(Object.fromEntries(panels), tab, remember)];
 }
 

@@ -1,5 +1,6 @@
 // One sweep: its best trial, and the curves and the table of them all.
 
+import { leaveFor } from "../../address.js";
 import { api } from "../../api.js";
 import { h, redrawer } from "../../dom.js";
 import * as format from "../../format.js";
@@ -29,7 +30,7 @@ export default async function sweepPage({ parts: [id], signal }) {
     h("span.muted", "by the share of a trial's steps that are done"),
     plot,
   );
-  const drawTop = redrawer(top, (sweep) => header(sweep, refresh));
+  const drawTop = redrawer(top, (sweep) => header(sweep, refresh, signal));
   const [drawProgress, drawBest] = [redrawer(progress, progressBar), redrawer(best, bestCard)];
   const drawTrials = redrawer(trials, trialsCard);
 
@@ -77,7 +78,7 @@ export const heldOut = (trial, measure) => metric(measure).shown(fromEvalLoss(me
 const shownValue = (value) =>
   typeof value === "number" ? format.number(value) : format.setting(value ?? "auto");
 
-function header(sweep, refresh) {
+function header(sweep, refresh, signal) {
   const [path, name] = [`sweeps/${sweep.id}`, format.sweepName(sweep)];
   const named = `“${format.shortened(name, 80)}”`;
 
@@ -101,7 +102,7 @@ function header(sweep, refresh) {
     )
       return;
     await api(`${path}?projects=${box.checked}`, { method: "DELETE" });
-    location.replace("#/sweeps");
+    leaveFor("/sweeps", signal);
   }
 
   const about = [
