@@ -135,12 +135,45 @@ def test_chat_offers_the_training_datas_tools_and_the_user_plays_them(page, serv
     assert [turn["role"] for turn in asked["messages"]] == [turn["role"] for turn in turns] + ["user"]
 
 
-def test_a_model_is_exported_as_gguf(page, service, settings, tmp_path):
-    base = cases.save_base(cases.CASES["qwen3"], tmp_path / "base")
-    project, _ = trained(service, settings | {"base_model": base, "max_steps": 2, "fast_path": False})
-    page.goto(f"/#/projects/{project}/files")
+@pytest.fixture(scope="module")
+def talker(service, settings, tmp_path_factory):
+    """A chat model that was trained with no grader, on columns that it had to be told."""
+    folder = tmp_path_factory.mktemp("talker")
+    (folder / "talk.csv").write_bytes(table(["asked", "said"], *([f"tea {n}", "yes"] for n in range(12))))
+    changes = {
+        "base_model": cases.save_base(cases.CASES["qwen3"], folder / "base"),
+        "dataset_path": str(folder / "talk.csv"),
+        "columns": {"prompt": "asked", "completion": "said"},
+    }
+    return trained(service, settings | changes | {"max_steps": 2, "fast_path": False})[0]
+
+
+def test_a_file_is_evaluated_with_a_new_grader_or_with_one_renamed_column(page, service, talker):
+    page.goto(f"/#/projects/{talker}/results")
+    drop(
+        page, "exam.csv", table(["query", "said"], ["tea", "no such words"]), page.get_by_text("Drop it here")
+    )
+    page.get_by_label("Prompt column").select_option("query", timeout=PATIENCE)
+    page.route("**/evaluations", lambda route: route.fulfill(json={}), times=1)  # which saves a job
+    with page.expect_request("**/evaluations") as asked:
+        page.get_by_role("button", name="Evaluate").click()
+    assert asked.value.post_data_json["evaluations"][0]["columns"] == {
+        "prompt": "query",
+        "completion": "said",
+    }
+
+    page.get_by_label("What to measure").select_option("The reward from a grader")
+    page.get_by_label("Grader", exact=True).select_option("string_check")
+    page.get_by_label("operation").select_option("ne")
+    page.get_by_label("Insert into reference").select_option("said")
+    page.get_by_role("button", name="Evaluate").click()
+    expect(tab(page, "Jobs").locator("li").first).to_contain_text("exam: reward 1", timeout=PATIENCE)
+
+
+def test_a_model_is_exported_as_gguf(page, talker):
+    page.goto(f"/#/projects/{talker}/files")
     page.get_by_label("Quantisation").select_option("q4_0")
     page.get_by_role("button", name="Export").click()
     with zipfile.ZipFile(downloaded(page, "gguf.zip")) as archive:
         assert archive.read("gguf/model.gguf")[:4] == b"GGUF"
-    expect(tab(page, "Jobs").locator("li")).to_contain_text("q4_0")
+    expect(tab(page, "Jobs").locator("li").first).to_contain_text("q4_0")

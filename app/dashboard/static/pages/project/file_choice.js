@@ -17,8 +17,12 @@ export function inputParts({ chat, heads, inputs }) {
     : { text: "Text" };
 }
 
-/** An element, and a function that gives the upload's `id` and `filename`, and any chosen `columns`. */
-export function fileChoice(run, parts) {
+/**
+ * `partsOf` gives the parts whose columns can be chosen now. `onDraw` is given the resources and the upload's id.
+ * The result is an element, a function that gives the upload's `id` and `filename` and any chosen `columns`,
+ * and a function that draws it again.
+ */
+export function fileChoice(run, partsOf, onDraw) {
   const [upload, details] = [h("div", waiting("Loading.")), h(".slot")];
   let [resources, editor, id, columns] = [null, null, undefined, {}];
 
@@ -27,19 +31,23 @@ export function fileChoice(run, parts) {
       "select",
       { onchange: () => (columns[part] = offered[list.selectedIndex - 1]?.name) },
       h("option", "As in the training data"),
-      offered.map(({ name }) => h("option", columnTitle(name))),
+      offered.map(({ name }) => h("option", { selected: name === columns[part] }, columnTitle(name))),
     );
     return labelled(`${title} column`, list);
   }
 
-  const drawDetails = redrawer(details, (_, preview) => {
+  const drawDetails = redrawer(details, (_, preview, problem, parts) => {
+    if (problem) return notice("warn", problem);
     const fields = preview && Object.entries(parts).map((part) => columnField(part, preview.columns));
     return preview && [previewTable(preview), h(".job-fields", fields)];
   });
 
   function draw() {
+    if (!editor) return;
     editor.show(id);
-    drawDetails(id, id && resources.preview({ id }).found);
+    const { found, error } = id ? resources.preview({ id }) : {};
+    drawDetails(id, found, error?.message, partsOf());
+    onDraw?.(resources, id);
   }
 
   function choose(chosen) {
@@ -60,9 +68,12 @@ export function fileChoice(run, parts) {
   function chosen() {
     if (resources?.sending) throw new Error("Wait until the file has been uploaded.");
     if (!id) throw new Error("Choose a file first.");
-    const named = Object.entries(columns).filter(([, name]) => name !== undefined);
+    // Any `columns` replace all of training's, so a part that was left as it is has to be named too.
+    const parts = Object.keys(partsOf());
+    const named = parts.map((part) => [part, columns[part] ?? run.description.inputs?.columns?.[part]]);
+    const isAnyChosen = parts.some((part) => columns[part] !== undefined);
     const filename = resources.uploaded(id).found?.filename;
-    return { id, filename, columns: named.length ? Object.fromEntries(named) : undefined };
+    return { id, filename, columns: isAnyChosen ? Object.fromEntries(named) : undefined };
   }
-  return [h(".stack", upload, details), chosen];
+  return [h(".stack", upload, details), chosen, draw];
 }

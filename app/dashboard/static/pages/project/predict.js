@@ -26,7 +26,7 @@ export function predict(run) {
 
 function onFile(run) {
   const hasHeads = run.description.heads.length > 0;
-  const [file, chosen] = fileChoice(run, inputParts(run.description));
+  const [file, chosen] = fileChoice(run, () => inputParts(run.description));
   const length = h("input", { type: "number", min: 1, value: 256, required: true });
 
   function start() {
