@@ -187,9 +187,9 @@ def overflow_on_a_phone(page):
     return excess
 
 
+@pytest.mark.usefixtures("no_data_reports")
 def test_no_screen_has_a_serious_fault_or_is_wider_than_a_phone(page, service, visit, made):
-    # Each of these would import torch. The Data tab shows real reports.
-    page.route("**/data-reports", lambda route: None)
+    # A real answer would import torch.
     choice = {"delta": {"reasoning_content": "Tea?", "content": "Yes."}, "finish_reason": "stop"}
     answer = f"data: {json.dumps({'choices': [choice]})}\n\n"
     page.route("**/v1/chat/completions", lambda route: route.fulfill(body=answer))
