@@ -221,4 +221,10 @@ def describe_error(fault: Any) -> tuple[str, str]:
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, list | dict) and not value:
+        return "empty"
+    if isinstance(value, list):
+        return f"a list of {len(value):,} item(s)"
+    if isinstance(value, dict):
+        return f"a mapping with the key(s) {', '.join(map(str, value))[:80]}"
     return repr(value)[:80] if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"

@@ -174,6 +174,8 @@ def _first_match(name: str, reasons: Mapping[str, str]) -> str | None:
 
 def hint_for_foreign_name(name: str) -> str | None:
     """Return what to do about another trainer's setting, or None if the name is not known as one."""
+    if name in ("beta", "rl_beta", "pref_beta"):
+        return "Each objective has its own: dpo_beta, orpo_beta, simpo_beta or kto_beta."
     if ours := RENAMED.get(name) or CONVERTED.get(name):
         return f'Did you mean "{ours}"? `loraworks import CONFIG` translates another trainer\'s config.'
     if reason := why_not_needed(name) or why_unsupported(name):

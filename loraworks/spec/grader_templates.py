@@ -13,6 +13,7 @@ OUTPUT_TEXT = "{{sample.output_text}}"
 
 _SAMPLE_FIELDS = ("output_text", "output_json", "output_tools", "output_reasoning", "choices")
 _WITHOUT_PATH = re.compile(r"\{\{\s*+[A-Za-z_]\w++\s*+\}\}|(?<!\{)\{(?:item|sample)\.[\w.]++\}")
+_WITHOUT_BRACES = re.compile(rf"(?:item\.\w|sample\.(?:{'|'.join(_SAMPLE_FIELDS)}))[\w.\[\]]*+")
 _MAX_VARIABLES = 100
 
 
@@ -39,7 +40,7 @@ def variables_in(template: str) -> list[Variable]:
 
 def _check(template: str) -> str:
     how = f"should write a column as {{{{item.NAME}}}} and the model's answer as {OUTPUT_TEXT}"
-    if _WITHOUT_PATH.search(template):
+    if _WITHOUT_PATH.search(template) or _WITHOUT_BRACES.fullmatch(template.strip()):
         raise ValueError(how)
     if len(variables := variables_in(template)) > _MAX_VARIABLES:
         raise ValueError(f"should have at most {_MAX_VARIABLES} variables")

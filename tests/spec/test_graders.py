@@ -57,6 +57,8 @@ def test_every_field_of_openais_graders_is_accepted_and_survives_storing():
         (EQUAL | {"operator": "eq"}, "grader.operator", 'Did you mean "operation"'),
         (EQUAL | {"reference": "{{answer}}"}, "grader.reference", "{{item.NAME}}"),
         (EQUAL | {"reference": "{item.answer}"}, "grader.reference", "{{item.NAME}}"),
+        (EQUAL | {"reference": "item.answer"}, "grader.reference", "{{item.NAME}}"),
+        (EQUAL | {"input": "sample.output_text"}, "grader.input", "{{item.NAME}}"),
         (EQUAL | {"reference": "{{row.answer}}"}, "grader.reference", "{{item.NAME}}"),
         (EQUAL | {"input": "{{sample.text}}"}, "grader.input", "output_text"),
         ({"type": "pattern", "pattern": "("}, "grader.pattern", "regular expression"),

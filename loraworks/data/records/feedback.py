@@ -20,6 +20,11 @@ from loraworks.spec import DataSpec
 
 LABEL_COLUMNS = ("label", "kto_tag")
 GOOD, BAD, _OTHER = "true", "false", "other"  # the keys of the counts
+_NO_LABEL = (
+    'it has no "{}" that says whether its answer is good, which KTO needs. If another column does, name it '
+    "in columns.label."
+)
+NO_FEEDBACK = _NO_LABEL.format(LABEL_COLUMNS[0])
 
 
 class FeedbackReader:
@@ -58,10 +63,7 @@ def _is_label_column(name: str) -> bool:
 
 def _required_flag(cell: Any, column: str) -> bool:
     if is_blank(cell):
-        raise RowError(
-            f'it has no "{column}" that says whether its answer is good, which KTO needs. If another column '
-            "does, name it in columns.label."
-        )
+        raise RowError(_NO_LABEL.format(column))
     if (flag := as_flag(cell)) is None:
         raise RowError(f'"{column}" is {str(cell)[:40]}, but should be true or false.')
     return flag

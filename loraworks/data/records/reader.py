@@ -12,7 +12,8 @@ from loraworks.data.readers.rows import ReadOptions, Row, RowError, RowStats
 from loraworks.data.readers.sources import Source, Uploads, find_source
 from loraworks.data.records.accounting import UnusedFieldChecker
 from loraworks.data.records.columns import MISSING
-from loraworks.data.records.feedback import BAD, GOOD, FeedbackReader
+from loraworks.data.records.detection import listed_columns
+from loraworks.data.records.feedback import BAD, GOOD, NO_FEEDBACK, FeedbackReader
 from loraworks.data.records.items import column_text, value_at
 from loraworks.data.records.labels import LabelReader, resolve_heads
 from loraworks.data.records.quality import QualityFilter
@@ -77,7 +78,7 @@ class RecordReader:
         self._unused_fields = UnusedFieldChecker(spec, self._converter.given, self._converter.used_paths)
         self._feedback = FeedbackReader(spec, self._converter)
         self._reads_prompts, self._graded_columns = spec.reads_prompts(), spec.graded_columns()
-        self._unanswered, self._deadline = 0, math.inf
+        self._unanswered, self._unlabelled, self._deadline = 0, 0, math.inf
         self.as_first_release = False  # if so, equal pairs are kept, and unused fields change nothing
 
     def __iter__(self) -> Iterator[Record]:
@@ -132,6 +133,7 @@ class RecordReader:
 
     def reject(self, place: str, error: RowError) -> None:
         self._unanswered += str(error) == NO_ANSWER
+        self._unlabelled += str(error) == NO_FEEDBACK
         self.stats.dropped["invalid"] += 1
         if len(self.stats.invalid) < LISTED_FAULTS:
             # Quoted user text may hold the very bytes that are at fault.
@@ -144,7 +146,7 @@ class RecordReader:
         self._raise_questions()
         stats = self.stats
         if stats.invalid and not self._spec.skip_invalid_rows:
-            self._refuse_if_unanswered(more)
+            self._refuse_common_fault(more)
             count = f"more than {LISTED_FAULTS}" if more else len(stats.invalid)
             heading = [f"{self.source.name} has {count} bad rows:"] if len(stats.invalid) > 1 else []
             advice = "Fix the file, or set skip_invalid_rows=true to leave bad rows out."
@@ -154,9 +156,16 @@ class RecordReader:
         if not self.as_first_release:
             self._unused_fields.raise_questions()
 
-    def _refuse_if_unanswered(self, more: bool) -> None:
+    def _refuse_common_fault(self, more: bool) -> None:
+        """Raise one error, and not one for each row, if every row so far lacks its answer or its label."""
+        scope = f"no row of the first {self.stats.rows}" if more else "no row"
+        if self._unlabelled == self.stats.rows:
+            raise DataError(
+                f'{self.source.name}: {scope} has a "label" that says whether its answer is good, which KTO '
+                f"needs. Name that column in columns.label: {listed_columns(self.stats.columns)}.",
+                "columns.label",
+            )
         if self._unanswered == self.stats.rows:
-            scope = f"no row of the first {self.stats.rows}" if more else "no row"
             raise DataError(
                 f"{self.source.name}: {scope} has an assistant turn to learn from. Add the answers. If they "
                 "have a column of their own, name it in columns.completion, and the messages in "
@@ -168,7 +177,7 @@ class RecordReader:
         stats, name = self.stats, self.source.name
         if not stats.rows:
             raise DataError(f"{name} is empty: it has no rows. Check that it was saved whole.")
-        self._refuse_if_unanswered(more=False)
+        self._refuse_common_fault(more=False)
         self.raise_faults()
         if stats.dropped.total() >= stats.rows:
             if stats.dropped[NO_LABEL] and not stats.labels:

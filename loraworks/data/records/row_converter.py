@@ -19,6 +19,7 @@ from loraworks.data.records.columns import (
 )
 from loraworks.data.records.detection import Match, listed_columns, matches_by_shape, why_unclear
 from loraworks.data.records.record import Record
+from loraworks.data.records.shapes import prompt
 from loraworks.data.records.shapes.shape import NestedShape, RowParts, Shape, SkipRow
 from loraworks.data.records.shapes.table import NESTED_SHAPES, SHAPES
 from loraworks.data.records.unused_fields import UnusedField, UnusedFields
@@ -178,7 +179,15 @@ class RowConverter:
                 f"{listed_columns(tuple(fields))}, and none of them is known to hold a prompt. Set "
                 'columns.prompt=NAME, or join several columns with a template such as "{a} {b}".'
             )
-        return why_unclear(tuple(fields), absent, matches)
+        problem = why_unclear(tuple(fields), absent, matches)
+        if not (absent or matches or self._spec.heads) and matches_by_shape(
+            tuple(fields), {}, False, prompt.SHAPES
+        ):
+            problem += (
+                " If the rows are prompts with no answers, have a model write the answers with `loraworks "
+                "predict`, or set a grader to learn from rewards."
+            )
+        return problem
 
     def cell(self, fields: Fields, reference: Reference, default: Any = None) -> Any:
         column = self._find(reference, tuple(fields))

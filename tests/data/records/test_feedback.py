@@ -108,6 +108,12 @@ def test_a_released_run_that_ignored_the_labels_resumes_without_them(spec_of, vo
         (labelled(True, True), {"objective": "kto"}, r"Every label in a\.jsonl is true.*objective=sft"),
         (labelled(True, False, ...), {}, r"a\.jsonl line 3 has no true-or-false label"),
         (labelled(True, False, None), {"objective": "kto"}, 'line 3: it has no "label"'),
+        (
+            labelled(*["up", "down"] * 15, column="thumbs"),
+            {"objective": "kto"},
+            r'^a\.jsonl: no row of the first 21 has a "label".*"messages", "thumbs"\.$',
+        ),
+        ([{"question": "tea"}], {}, "prompts with no answers.*loraworks predict.*grader"),
         (labelled(True, "so-so"), {"objective": "kto"}, 'line 2: "label" is so-so, but should be true or'),
         (labelled(True, False), {"columns": {"label": "vote"}}, 'columns.label is "vote", but the columns'),
         (labelled(1, 0), {}, "set objective=kto and columns.label=label"),
@@ -129,6 +135,7 @@ def test_bad_labels_are_refused_with_and_without_a_model(spec_of, vocabulary, ro
     [
         ({"objective": "dpo", "columns": {"label": "vote"}}, "columns.label is for kto"),
         ({"objective": "kto", "train_on": "all"}, "train_on cannot be all"),
+        ({"objective": "kto", "beta": 1}, "kto_beta"),
         ({"objective": "kto", "dpo_beta": 1}, "dpo_beta applies to objective=dpo"),
         (
             {"evaluations": [{"kind": "perplexity", "path": "a", "columns": {"label": "b"}}]},
