@@ -13,13 +13,15 @@ from rich.table import Table
 from rich.text import Text
 
 from loraworks.formats.plan import PlanReport
-from loraworks.formats.report import RunReport, Verdict
+from loraworks.formats.report import ExportedStep, RunReport, Verdict
 from loraworks.system.sizes import format_size
 from loraworks.system.terminal import plain, say
 
 out = Console(markup=False, highlight=False, emoji=False)
 
 _SHOWN_CLASSES = 5
+# The held-out metrics that a summary shows beside the loss. These kinds are a head's or an objective's own.
+_SHOWN_METRICS = ("accuracy/", "f1/", "mae/", "cosine/", "margin/", "reward/")
 
 
 def show_facts(facts: Mapping[str, object]) -> None:
@@ -167,25 +169,25 @@ def show_verdicts(verdicts: Sequence[Verdict]) -> None:
             out.print(plain(f"  Try {as_overrides(verdict.settings)}"), soft_wrap=True)
 
 
+def held_out_facts(report: ExportedStep) -> dict[str, object]:
+    """Return a line for each main held-out metric, before and after training, with its interval."""
+    before, after = report.held_out_before, report.held_out_after
+    own = [name for name in after if name.startswith(_SHOWN_METRICS) and name != "accuracy/next_token"]
+    facts: dict[str, object] = {}
+    for name in (report.held_out_measure, "perplexity", *own):
+        if before.get(name) is not None and after.get(name) is not None:
+            interval = report.held_out_intervals_after.get(name, [None])
+            spread = "" if None in interval else " ({:.4g} to {:.4g})".format(*interval)
+            label = "Perplexity" if name == "perplexity" else f"Held-out {name}"
+            facts[label] = f"{before[name]:.5g} before, {after[name]:.5g} after{spread}"
+    return facts
+
+
 def show_report(report: RunReport, where: object) -> None:
     show_comparison(report.model_dump(include={"samples", "evaluations"}))
     facts = _plan_facts(report.plan.model_copy(update={"peak_memory_bytes": report.peak_memory_bytes}))
     facts["Time"] = f"{report.run_seconds:.0f} s, at {report.tokens_per_second:,.0f} tokens a second"
-    measure = report.held_out_measure
-    for label, name, before, after in (
-        (
-            f"Held-out {measure}",
-            measure,
-            report.held_out_before.get(measure),
-            report.held_out_after.get(measure),
-        ),
-        ("Perplexity", "perplexity", report.perplexity_before, report.perplexity_after),
-    ):
-        if before is not None and after is not None:
-            interval = report.held_out_intervals_after.get(name, [None])
-            spread = "" if None in interval else " ({:.4g} to {:.4g})".format(*interval)
-            facts[label] = f"{before:.5g} before, {after:.5g} after{spread}"
-    show_facts(facts)
+    show_facts(facts | held_out_facts(report))
     show_verdicts(report.verdicts)
     what = "model" if report.spec["method"] == "full" else "adapter"
     out.print(plain(f"The {what} is in {where}"), soft_wrap=True)

@@ -17,7 +17,7 @@ from loraworks.system.terminal import say
 cli = typer.Typer()
 
 
-@cli.command()
+@cli.command(context_settings={"ignore_unknown_options": True})  # an answer may start with a minus sign
 def grade(
     config: Annotated[
         Path, typer.Argument(help="A YAML or JSON file with a `grader`, such as a job's.", show_default=False)

@@ -29,6 +29,11 @@ def test_it_prints_the_reward_and_its_parts_and_says_why(command, config):
     assert json.loads(command("grade", config, "41", *changed).out)["reward"] == 1
 
 
+def test_an_answer_may_start_with_a_minus_sign(command, config):
+    assert "right: 1" in command("grade", config, "-5", "--item", '{"answer": -5}').out
+    assert command("grade", config, "5", "--item", '{"answer": 5}', "--jsn").status == 2
+
+
 @pytest.mark.parametrize(
     ("text", "item", "words"),
     [
