@@ -140,6 +140,7 @@ def check_model_name(name: str) -> None:
     elif not exists(folder / "config.json"):
         raise ModelError(
             f'base_model "{name}" has no config.json. Name a folder that save_pretrained wrote for a '
-            "whole model, not an adapter. A single file can only be Stable Diffusion, as .safetensors.",
+            "whole model, not an adapter. `loraworks merge` makes one from a run. A single file can only be "
+            "Stable Diffusion, as .safetensors.",
             "base_model",
         )

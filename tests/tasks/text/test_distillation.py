@@ -203,6 +203,7 @@ def with_pickled_weights(folder):
         (lambda folder: tiny.save_model(folder, max_position_embeddings=16), {}, "max_seq_length=16"),
         (with_pickled_weights, {}, "teacher_model .*safetensors"),
         (lambda folder: None, {}, 'teacher_model ".*" (is neither a folder|has no config)'),
+        (lambda folder: folder.mkdir(), {}, "teacher_model .* has no config.*`loraworks merge`"),
         (tiny.save_model, {"teacher_model_revision": "v1"}, "teacher_model_revision is for a model on the"),
         (lambda folder: None, {"objective": "sft"}, "teacher_model applies to objective=distill, not sft"),
         (lambda folder: None, {"objective": "distill", "teacher_model": None}, "teacher_model is missing"),
