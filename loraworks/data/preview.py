@@ -32,7 +32,8 @@ def preview(spec: ImageSpec, uploads: Uploads, count: int, has_header: bool = Tr
     """Return the first `count` rows of the spec's first dataset, and what they seem to be."""
     dataset = spec.training_datasets()[0]
     source = find_source(dataset, uploads)
-    if collection := _images_in(source, spec):
+    collection = _images_in(source, spec)
+    if collection and collection.is_image_dataset():
         return _preview_images(collection, spec, count)
 
     converter = RowConverter(spec, None, [], [])
@@ -57,6 +58,7 @@ def preview(spec: ImageSpec, uploads: Uploads, count: int, has_header: bool = Tr
         items=[_item(fields) for fields in valid[:count]],
         has_more=len(valid) > count or next(rows, None) is not None,
         problem=problem,
+        has_images=bool(collection and collection.images),
     )
     if has_header:
         found.shape, found.parts = _shape_of(first, converter)
@@ -70,8 +72,7 @@ def preview(spec: ImageSpec, uploads: Uploads, count: int, has_header: bool = Tr
 
 def _images_in(source: Source, spec: ImageSpec) -> ImageCollection | None:
     with suppress(DataError):
-        if (collection := ImageCollection(source, spec.encoding)).is_image_dataset():
-            return collection
+        return ImageCollection(source, spec.encoding)
     return None
 
 
@@ -90,6 +91,7 @@ def _preview_images(collection: ImageCollection, spec: ImageSpec, count: int) ->
         has_more=len(names) > count,
         problem=encodable(captions.errors[0]) if captions.errors else None,
         images=len(names),
+        has_images=True,
     )
 
 

@@ -184,7 +184,7 @@ def _needs_more_held_out(report: RunReport, problem: str, wanted: int) -> Verdic
     elif fraction <= _LARGEST_EVAL_FRACTION:
         advice, settings = "Hold out more of the data.", {"eval_fraction": fraction}
     else:
-        advice = f"Add data, or set eval_dataset_path to a file of at least {wanted} other rows."
+        advice = f"Add data, or give a validation file (eval_dataset_path) of at least {wanted} other rows."
     return Verdict(code="too_few_held_out", message=f"{problem} {advice}", settings=settings)
 
 

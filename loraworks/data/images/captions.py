@@ -68,6 +68,11 @@ class Captions:
         caption = self._from_tables.get(name) or (file and self._text(file)) or spec.instance_prompt
         if not caption and not self._has_captions:  # among captioned images, one with none is an oversight
             caption = folder_repeats(self._collection, name)[1].strip() or spec.trigger_word
+        if not caption and not self._has_captions and self._collection.other_tables:
+            raise RowError(
+                f"it has no caption. To take it from {self._collection.other_tables[0]}, save that as "
+                "metadata.csv, with the columns file_name and text. Or set instance_prompt."
+            )
         if not caption:
             raise RowError(
                 f"it has no caption. Write one in {PurePosixPath(name).stem}.txt beside it, or set "

@@ -56,6 +56,7 @@ class ImageCollection:
         self.names = sorted(self._openers)
         self.images = [name for name in self.names if name.lower().endswith(_SUFFIXES)]
         self.unsupported = [name for name in self.names if name.lower().endswith(_UNSUPPORTED)]
+        self.other_tables = [name for name in self.names if _TABLE.search(name)]
         # A kohya project keeps class images in `reg/`, and its samples in `model/`, beside those in `img/`.
         class_files = {name for name in self.names if _CLASS_FOLDER.search(name)}
         self.class_files = class_files if {*self.images} - class_files else set()
@@ -66,7 +67,7 @@ class ImageCollection:
     def is_image_dataset(self) -> bool:
         """Say whether at least a third of the files are images, and no table but their captions is there."""
         images = len(self.images) + len(self.unsupported)
-        return images * 3 >= len(self.names) > 0 and not any(map(_TABLE.search, self.names))
+        return images * 3 >= len(self.names) > 0 and not self.other_tables
 
     def _members(self, path: Path, encoding: str | None) -> dict[str, _Opener]:
         with damage_reported(self.name):

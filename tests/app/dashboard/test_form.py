@@ -96,6 +96,22 @@ def test_a_dropped_file_gets_its_goal_and_a_model_that_suits_it(page, service, n
     assert [head["column"] for head in project["heads"]] == ["topic"] * (goal == "Classify")
 
 
+def test_columns_are_guessed_by_their_names_and_lengths_before_their_order(page):
+    start_with(page, "ab.csv", b"Q,Worse one,Better one\nTea?,No.,Yes and with milk.\n")
+    page.get_by_role("radio", name="Prefer").check()
+    assert written(page)["columns"] == {"prompt": "Q", "chosen": "Better one", "rejected": "Worse one"}
+    page.get_by_role("radio", name="Continue text").check()
+    assert written(page)["columns"] == {"text": "Better one"}
+
+
+def test_pictures_with_a_table_beside_them_can_be_drawn(page, tmp_path):
+    tiny_diffusion.album(tmp_path / "album", [(32, 32)] * 3, captions=False)
+    (tmp_path / "album/captions.csv").write_text("Photo,Shows\n00.png,a red circle\n")
+    content = Path(tiny_diffusion.zipped(tmp_path / "album", tmp_path / "toy.zip")).read_bytes()
+    start_with(page, "toy.zip", content)
+    expect(goals(page).last).to_have_text("Draw")
+
+
 def test_pictures_get_only_the_goal_to_draw_and_a_place_for_class_pictures(page, service, tmp_path):
     tiny_diffusion.album(tmp_path / "album", [(32, 32)] * 3, captions=False)
     content = Path(tiny_diffusion.zipped(tmp_path / "album", tmp_path / "toy.zip")).read_bytes()

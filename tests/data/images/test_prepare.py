@@ -198,6 +198,11 @@ def test_a_fault_names_its_file_or_is_skipped_on_request(tmp_path, files, messag
     assert list(captions(folder, skip_invalid_rows=True)) == ["a.png"]
 
 
+def test_captions_in_a_table_of_another_name_are_pointed_to(tmp_path):
+    with pytest.raises(DataError, match=r"from captions\.csv, save that as metadata\.csv"):
+        read(write(tmp_path / "set", {"a.png": PNG, "captions.csv": "Photo,Shows\na.png,a circle"}))
+
+
 def test_what_is_not_an_image_dataset_is_refused(tmp_path):
     with pytest.raises(DataError, match=r"no JPEG, PNG or WebP image. It has a.heic"):
         read(write(tmp_path / "phone", {"a.heic": "x"}))

@@ -15,6 +15,8 @@
 const TRY_PROMPTS = { sample_prompts: "Prompts to try before and after" };
 const PROMPT_AND_ANSWER = { "columns.prompt": "Prompt", "columns.completion": "Answer" };
 const OTHER_SHAPES = ["preference", "text", "tokens", "segments", "words", "sentence_pair"];
+const BETTER = /(?<![a-z])(better|best|good|chosen|prefer|liked|winn|right|correct|approved)/i;
+const WORSE = /(?<![a-z])(worse|worst|bad|rejected|disliked|los[ei]|wrong|incorrect|poor)/i;
 
 const namesOf = (preview, ...contents) =>
   contents
@@ -23,6 +25,16 @@ const namesOf = (preview, ...contents) =>
 
 /** The file's columns with sentences, in their order, and then its others. */
 const likelyTexts = (preview) => namesOf(preview, "text", "labels", "lists", "numbers", "flags");
+
+/** The same, with the longest first: a title or a code often comes before the text that it belongs to. */
+function longestTexts(preview) {
+  const length = (name) => {
+    const at = preview.columns.findIndex((each) => each.name === name);
+    return preview.rows.reduce((sum, row) => sum + row[at].length, 0);
+  };
+  const texts = namesOf(preview, "text").sort((one, other) => length(other) - length(one));
+  return [...new Set([...texts, ...likelyTexts(preview)])];
+}
 
 const isTable = (preview, columns) => !preview.images && preview.columns.length >= columns;
 const hasAnswers = ({ shape }) => Boolean(shape) && !OTHER_SHAPES.includes(shape);
@@ -35,9 +47,20 @@ const takesAnswers = (preview) => hasAnswers(preview) || isTable(preview, 2);
 /** Gives the parts the likeliest columns, in order. A part that the service finds by itself keeps its column. */
 function guessed(preview, ...parts) {
   const known = parts.map((part) => preview.parts[part]);
-  const free = likelyTexts(preview).filter((name) => !known.includes(name));
+  const likely = parts.includes("text") ? longestTexts(preview) : likelyTexts(preview);
+  const free = likely.filter((name) => !known.includes(name));
   const columns = Object.fromEntries(parts.map((part, at) => [part, known[at] ?? free.shift()]));
   return preview.columns.length ? { columns } : {};
+}
+
+/** The answers' names count for more than their order, since swapped answers would teach the opposite. */
+function preferences(preview) {
+  if (preview.shape === "preference") return {};
+  const named = (words, taken) =>
+    likelyTexts(preview).find((name) => name !== taken && name !== preview.parts.prompt && words.test(name));
+  const rejected = named(WORSE);
+  const parts = { chosen: named(BETTER, rejected), rejected, ...preview.parts };
+  return guessed({ ...preview, parts }, "prompt", "chosen", "rejected");
 }
 
 function classifier(preview) {
@@ -45,7 +68,7 @@ function classifier(preview) {
     preview.label_column ??
     [...namesOf(preview, "labels", "flags", "numbers"), preview.columns.at(-1)?.name][0];
   const isNumbers = column !== preview.label_column && namesOf(preview, "numbers").includes(column);
-  const text = [preview.parts.text, preview.parts.prompt, ...likelyTexts(preview)].find(
+  const text = [preview.parts.text, preview.parts.prompt, ...longestTexts(preview)].find(
     (name) => name !== undefined && name !== column,
   );
   // A conversation or a pair of sentences is read whole, as the service finds it.
@@ -134,8 +157,7 @@ export const GOALS = {
       "columns.chosen": "Better answer",
       "columns.rejected": "Worse answer",
     },
-    start: (preview) =>
-      preview.shape === "preference" ? {} : guessed(preview, "prompt", "chosen", "rejected"),
+    start: preferences,
     usual: TRY_PROMPTS,
     models: "chat",
   },
@@ -197,7 +219,7 @@ export const GOALS = {
   draw: {
     title: "Draw",
     about: "Make pictures of your subject or in your style.",
-    takes: ({ images }) => images !== null,
+    takes: (preview) => preview.images !== null || preview.has_images,
     suggests: ({ images }) => images !== null,
     isIn: (spec) => spec.instance_prompt ?? spec.trigger_word,
     columns: {},

@@ -55,7 +55,7 @@ function measuresOf({ project, description, documents: { report } }) {
     .filter(({ labels }) => labels.length)
     // A head that training inferred is not among the project's settings, and needs no naming.
     .map(({ settings: { name } }) => [
-      `The labels of ${name}`,
+      description.heads.length > 1 ? `The labels of ${name}` : "The labels",
       { kind: "classification", head: project.heads.length ? name : undefined },
     ]);
   if (!report?.writes_text || byHead.length) return byHead;
