@@ -170,6 +170,12 @@ def test_a_file_is_evaluated_with_a_new_grader_or_with_one_renamed_column(page, 
     expect(tab(page, "Jobs").locator("li").first).to_contain_text("exam: reward 1", timeout=PATIENCE)
 
 
+def test_a_files_only_text_stands_in_for_the_column_that_training_named(page, talker):
+    page.goto(f"/#/projects/{talker}/predict")
+    drop(page, "new.csv", table(["n", "query"], [7, "tea"]), page.get_by_text("Drop it here"))
+    expect(page.get_by_label("Prompt column")).to_have_value("query", timeout=PATIENCE)
+
+
 def test_a_model_is_exported_as_gguf(page, talker):
     page.goto(f"/#/projects/{talker}/files")
     page.get_by_label("Quantisation").select_option("q4_0")

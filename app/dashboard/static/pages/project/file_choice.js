@@ -36,8 +36,20 @@ export function fileChoice(run, partsOf, onDraw) {
     return labelled(`${title} column`, list);
   }
 
+  /** An input of one part takes the file's only column of text, if the one that training named is missing. */
+  function guessColumn(preview, [part, ...others]) {
+    const named = run.description.inputs?.columns ?? {};
+    if (others.length || typeof named[part] !== "string" || named[part].includes("{")) return;
+    const isThere = ({ name }) => `${named[part]}.`.toLowerCase().startsWith(`${name}.`.toLowerCase());
+    const texts = preview.columns.filter(
+      ({ name, content }) => content === "text" && !Object.values(named).includes(name),
+    );
+    if (texts.length === 1 && !preview.columns.some(isThere)) columns[part] ??= texts[0].name;
+  }
+
   const drawDetails = redrawer(details, (_, preview, problem, parts) => {
     if (problem) return notice("warn", problem);
+    if (preview) guessColumn(preview, Object.keys(parts));
     const fields = preview && Object.entries(parts).map((part) => columnField(part, preview.columns));
     return preview && [previewTable(preview), h(".job-fields", fields)];
   });

@@ -51,7 +51,8 @@ function latestFigures({ project, series, documents: { report, plan }, ofPicture
   const name = measureOf(project);
   const { shown } = metric(name);
   const from = (value) => value != null && `from ${shown(value)}`;
-  const [heldOut, measured] = [heldOutValue(project, series), series?.eval_loss?.steps.at(-1)];
+  const heldOut = heldOutValue(project, series);
+  const measured = series?.eval_loss?.steps.at(-1) ?? project.eval_step; // a sweep's own are in no curve
   const when =
     heldOut == null
       ? project.eval_loss != null && `${shown(fromEvalLoss(name, project.eval_loss))} before training`
