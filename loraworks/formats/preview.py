@@ -30,7 +30,7 @@ class Preview(BaseModel):
     images: int | None = None
     """The number of images, if the file is a zip of them. Each row is then an image's name and caption."""
     has_images: bool = False
-    """Whether the file is a zip with images in it. If `images` is null, the rows are from a table beside them."""
+    """Whether the file is a zip with images. If `images` is null, the rows are from a table beside them."""
     shape: str | None = None
     """The shape that a job with no `columns` or `heads` would read the rows as, if that is clear."""
     parts: dict[str, str | int] = {}
