@@ -1,8 +1,7 @@
-"""GRPO on made-up timetables: whether it learns, at which learning rate, and a step's time against TRL's.
+"""GRPO on made-up timetables: whether it learns, and a step's time against TRL's.
 
-python -m benchmarks.grpo learn [--steps N]
-python -m benchmarks.grpo rates [--steps N]
-python -m benchmarks.grpo speed [--steps N] [--peers NAME ...]
+python -m benchmarks.grpo learn [--steps N] [--learning-rate RATE]
+python -m benchmarks.grpo speed [--steps N] [--prompts N] [--cpu-time] [--peers NAME ...]
 """
 
 import argparse
@@ -11,6 +10,7 @@ import re
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,18 @@ import torch
 import loraworks
 from benchmarks import runs, timetables
 
-RATES = (3e-4, 1e-3, 1e-4)
 # TRL's settings. `at_once` is how many answers share a forward and backward pass.
 PEERS: dict[str, dict[str, Any]] = {
     "bf16": {"dtype": "bfloat16", "at_once": 8},
     "bf16-adapter": {"dtype": "bfloat16", "at_once": 8, "half_adapter": True},
     "bf16-adapter-16": {"dtype": "bfloat16", "at_once": 16, "half_adapter": True},
+    "bf16-adapter-4": {"dtype": "bfloat16", "at_once": 4, "half_adapter": True},
+    "bf16-adapter-static": {
+        "dtype": "bfloat16",
+        "at_once": 8,
+        "half_adapter": True,
+        "sampling": {"cache_implementation": "static"},
+    },
     "bf16-autocast": {"dtype": "bfloat16", "at_once": 8, "autocast": True},
     "fp32": {"dtype": "float32", "at_once": 8},
 }
@@ -57,11 +63,12 @@ def _mentions(run: Path) -> float:
     return statistics.fmean(row["expected"] in re.findall(r"\d+", row["base"]) for row in rows)
 
 
-def learn(folder: Path, steps: int) -> None:
-    """With the default learning rate. Greedy answers show what was gained beyond a surer way of sampling."""
+def learn(folder: Path, steps: int, rate: float | None) -> None:
+    """Greedy answers show what was gained beyond a surer way of sampling."""
     spec, started = job(folder, steps, held_out=128), time.monotonic()
     greedy = {"kind": "exact_match", "path": spec["eval_dataset_path"], "answer_pattern": r"\d+"}
     spec |= {"eval_steps": steps // 2, "evaluations": [greedy | {"max_new_tokens": 20}]}
+    spec |= {"learning_rate": rate, "warmup_ratio": 0.1} if rate else {}
     report = loraworks.train(spec, folder / "run")
     minutes, cpu_minutes = (time.monotonic() - started) / 60, time.process_time() / 60
     print(
@@ -80,25 +87,18 @@ def learn(folder: Path, steps: int) -> None:
     print("Verdicts:", [verdict["code"] for verdict in report["verdicts"]])
 
 
-def rates(folder: Path, steps: int) -> None:
-    print("| learning rate | held-out reward before | after | entropy after |\n|---|---|---|---|")
-    for rate in RATES:
-        schedule = {"learning_rate": rate, "warmup_ratio": 0.1, "eval_steps": steps}
-        report = loraworks.train(job(folder, steps, held_out=64) | schedule, folder / str(rate))
-        figures = _reward(report, "before"), _reward(report, "after")
-        print(f"| {rate:g} | {' | '.join(figures)} | {report['held_out_after']['entropy']:.2f} |", flush=True)
-
-
-def speed(folder: Path, steps: int, peers: list[str]) -> None:
+def speed(folder: Path, steps: int, prompts: int, cpu_time: bool, peers: list[str]) -> None:
     """At TRL's default learning rate, so that both keep sampling from what is nearly the same model."""
-    spec = job(folder, steps, held_out=0) | {"shuffle": False, "learning_rate": 1e-6}
+    spec = job(folder, steps, held_out=0) | {"shuffle": False, "learning_rate": 1e-6, "batch_size": prompts}
+    ours = partial(runs.script, "in_cpu_time.py", **runs.OUR_ALLOCATOR) if cpu_time else runs.ours
     # This gives nearly every answer another reward, so that no group is left out of the backward pass.
     graded_finely = {"type": "text_similarity", "reference": "{{item.prompt}}"}
-    results = {"loraworks": runs.ours(spec)} if "ours" in peers else {}
+    results = {"loraworks": ours(spec)} if "ours" in peers else {}
     if "every-group" in peers:
-        results["loraworks, training on every group"] = runs.ours(spec | {"grader": graded_finely})
+        results["loraworks, training on every group"] = ours(spec | {"grader": graded_finely})
     for name in filter(PEERS.__contains__, peers):
-        results[f"TRL, {name}"] = runs.script("peer_grpo.py", spec | PEERS[name], **runs.OUR_ALLOCATOR)
+        peer = spec | PEERS[name] | {"cpu_time": cpu_time}
+        results[f"TRL, {name}"] = runs.script("peer_grpo.py", peer, **runs.OUR_ALLOCATOR)
     first = statistics.mean(next(iter(results.values())).seconds)
     print("| trainer | seconds a step | times the first | tokens an answer | groups trained | peak MiB |")
     print("|---|---|---|---|---|---|")
@@ -113,18 +113,19 @@ def speed(folder: Path, steps: int, peers: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("which", choices=["learn", "rates", "speed"])
+    parser.add_argument("which", choices=["learn", "speed"])
+    parser.add_argument("--learning-rate", type=float, help="for learn, in place of the default")
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--prompts", type=int, default=8, help="in a step of speed")
+    parser.add_argument("--cpu-time", action="store_true", help="for speed, with OMP_NUM_THREADS=1")
     names = ["ours", "every-group", *PEERS]
     parser.add_argument("--peers", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.which == "learn":
-            learn(Path(scratch), arguments.steps or 40)
-        elif arguments.which == "rates":
-            rates(Path(scratch), arguments.steps or 16)
+            learn(Path(scratch), arguments.steps or 40, arguments.learning_rate)
         else:
-            speed(Path(scratch), arguments.steps or 5, arguments.peers)
+            speed(Path(scratch), arguments.steps or 5, arguments.prompts, arguments.cpu_time, arguments.peers)
 
 
 if __name__ == "__main__":

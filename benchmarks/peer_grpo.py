@@ -20,11 +20,12 @@ from trl import GRPOConfig, GRPOTrainer
 class StepEnds(TrainerCallback):
     """TRL samples inside its training step, so the time from one step's end to the next has all the work."""
 
-    def __init__(self) -> None:
-        self.times = [time.perf_counter()]
+    def __init__(self, in_cpu_time: bool) -> None:
+        self._clock = time.process_time if in_cpu_time else time.perf_counter
+        self.times = [self._clock()]
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.times.append(time.perf_counter())
+        self.times.append(self._clock())
 
 
 def last_number_is_right(completions: list[Any], answer: list[int], **others: Any) -> list[float]:
@@ -56,7 +57,8 @@ def main(job: dict[str, Any], output: Path) -> None:
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = GRPOTrainer(model, last_number_is_right, settings, data, callbacks=[ends := StepEnds()])
+    ends = StepEnds(job["cpu_time"])
+    trainer = GRPOTrainer(model, last_number_is_right, settings, data, callbacks=[ends])
     trainer.train()
     logged = [entry for entry in trainer.state.log_history if "reward" in entry]
     lines = [
