@@ -128,7 +128,8 @@ def method_of(context: Context, request: JobRequest, spec: Spec) -> str | None:
 def with_openai_names(error: InputError) -> InputError:
     """Reword an error about one of our settings, so that it names OpenAI's parameter."""
     ours, dot, inside = (error.param or "").partition(".")
-    if theirs := _OPENAI_NAMES.get(ours):
+    is_openais = ours == "method" and dot  # our `method` has no fields
+    if not is_openais and (theirs := _OPENAI_NAMES.get(ours)):
         return type(error)(re.sub(f"^{ours}(?=[ .])", theirs, error.message), theirs + dot + inside)
     return error
 

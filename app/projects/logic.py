@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from pydantic import JsonValue
-from sqlalchemy import ColumnElement, Text, delete, func, literal, select
+from sqlalchemy import ColumnElement, Text, delete, false, func, literal, select
 from sqlalchemy.orm import Session, contains_eager
 
 from app.context import Context
@@ -211,6 +211,8 @@ def matches(search: str) -> ColumnElement[bool]:
 
     The name of a project that has none is the dashboard's: "Untitled", and the start of its id.
     """
+    if "\0" in search:  # no name has it, SQLite would end the pattern there, and PostgreSQL refuses it
+        return false()
     search = search.casefold()
     untitled = literal("untitled ") + func.substr(ProjectRow.id, len("proj-") + 1, 6, type_=Text)
     has_no_name = ProjectRow.search_text.startswith(ProjectRow.id + "\n\n")

@@ -44,7 +44,7 @@ class Sweep:
         for _ in range(rounds):
             SweepAdvancer(self.backends).advance_all()
         with self.store.database.read() as session:
-            return logic.describe(session, logic.find(self.context, session, self.id))
+            return logic.describe(self.context, session, logic.find(self.context, session, self.id))
 
     def statuses(self):
         return [trial.status for trial in self.advanced()["trials"]]
