@@ -28,6 +28,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 import loraworks
 from benchmarks.runs import MODEL
 from benchmarks.workloads import workloads
+from loraworks.data.tokens.tokenizing import Prompt
 from loraworks.devices.selection import PRECISIONS
 from loraworks.evaluation.metrics import FileEvaluation
 from loraworks.inference.loading import load_text_model, trained_vocabulary
@@ -109,7 +110,7 @@ def time_evaluation(run: Path, job: dict[str, Any], evaluation: dict[str, Any]) 
     spec = description.applied_to(loraworks.Spec.parse(job | {"evaluations": [evaluation]}))
     vocabulary = trained_vocabulary(description)
     text_model = load_text_model(description, spec, vocabulary, torch.device("cpu"))
-    text_model.generate([[1, 2, 3]], 2)  # reads the weights from the disk
+    text_model.generate([Prompt([1, 2, 3])], 2)  # reads the weights from the disk
     started = time.perf_counter()
     FileEvaluation(spec, spec.evaluations[0], vocabulary, [], {}).run(text_model)
     return time.perf_counter() - started

@@ -16,11 +16,12 @@ from app.cli import display
 from loraworks.data.images.reader import image_readers
 from loraworks.data.readers.rows import dataset_report
 from loraworks.data.records.feedback import has_feedback, has_stray_labels, refuse_equal_labels
+from loraworks.data.records.pictures import with_data_urls
 from loraworks.data.records.reader import RecordReader, record_readers
 from loraworks.data.records.record import Record
 from loraworks.errors import DataError, InputError
 from loraworks.formats import outputs
-from loraworks.hub.modality import is_diffusion, require_image_packages
+from loraworks.hub.modality import is_diffusion
 from loraworks.hub.references import check_revision
 from loraworks.hub.stable_diffusion import V1
 from loraworks.spec import DataSpec, Spec
@@ -76,7 +77,6 @@ def _is_image_dataset(spec: Spec) -> bool:
 
 
 def _pictures(spec: Spec, jsonl: bool, as_json: bool) -> None:
-    require_image_packages("PIL")
     from loraworks.data.images.report import describe_images
     from loraworks.tasks.diffusion.settings import image_data_report, read_images
 
@@ -129,7 +129,7 @@ def _without_model(spec: DataSpec, jsonl: bool, as_json: bool) -> None:
     if jsonl:
         # Read again, now that it is known to be sound, so that a refused file prints nothing.
         for record in chain.from_iterable(_training_readers(spec)):
-            _print_line(record.to_json())
+            _print_line(with_data_urls(record).to_json())
     elif as_json:
         print(outputs.to_json({"datasets": reports}, indent=2))
     else:

@@ -20,8 +20,8 @@ from app.store.tables import JobRow, ProjectRow
 from loraworks.errors import ConflictError, InputError, NotFoundError, QuotaError, StorageError
 from loraworks.formats import outputs
 from loraworks.formats.report import TaskResult
+from loraworks.hub.families import gguf_family
 from loraworks.ipc.job_kinds import JobKind
-from loraworks.models.families import gguf_family
 from loraworks.spec import Spec
 
 _MAX_JOBS = 100  # of a project, so that its jobs and its artifacts are each one page

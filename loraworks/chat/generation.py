@@ -56,12 +56,12 @@ class Completion:
         self, loaded: LoadedModel, request: GenerationRequest, emit: Callable[[Message], None]
     ) -> None:
         rules, markup = request.rules, loaded.response_format
-        prompt = loaded.prompt(request.messages, request.chat_template_kwargs, rules.tools)
+        prompt, pictures = loaded.prompt(request.messages, request.chat_template_kwargs, rules.tools)
         limit = _max_new_tokens(loaded, len(prompt), request)
         constraint = loaded.constraints.compile(rules, markup.prefill(prompt))
         if request.top_logprobs is not None:
             _check_logprobs(request.n * limit * (1 + request.top_logprobs))
-            loaded.constraints.bytes_of(prompt[0])  # so that an unreadable tokenizer is refused now
+            loaded.constraints.bytes_of(prompt[-1])  # so that an unreadable tokenizer is refused now
         self.requests = [
             TokenRequest(
                 loaded.model,
@@ -71,6 +71,7 @@ class Completion:
                 _sampling(request, index),
                 constraint and constraint.copy(),
                 request.top_logprobs,
+                pictures=pictures,
             )
             for index in range(request.n)
         ]

@@ -15,11 +15,13 @@ from loraworks.chat.constraints import Constraints
 from loraworks.chat.envelopes import MAX_MODELS
 from loraworks.chat.requests import ModelSource
 from loraworks.data.readers.rows import RowError
+from loraworks.data.records.pictures import with_embedded_pictures
 from loraworks.data.records.record import Message, Tools
+from loraworks.data.rendering.renderer import TemplateDropsPictures
 from loraworks.data.rendering.responses import ResponseFormat
-from loraworks.data.tokens.tokenizing import RecordTokenizer
+from loraworks.data.tokens.tokenizing import Prompt, RecordTokenizer
 from loraworks.devices.selection import PRECISIONS
-from loraworks.errors import InputError
+from loraworks.errors import InputError, ModelError
 from loraworks.formats.provenance import BaseModelVersion
 from loraworks.hub.fingerprint import current_version
 from loraworks.hub.loading import loading
@@ -57,7 +59,7 @@ class LoadedModel:
 
     def prompt(
         self, messages: list[Message], kwargs: TemplateKwargs | None = None, tools: Tools = None
-    ) -> list[int]:
+    ) -> Prompt:
         """Return the tokens to generate from. `kwargs` override the variables that the template was given."""
         if not self.has_template and (tools or any("tool_calls" in message for message in messages)):
             raise InputError(
@@ -73,9 +75,18 @@ class LoadedModel:
         if kwargs and (problem := self.record_tokenizer.renderer.template.unread_variable(kwargs)):
             raise InputError(problem, "chat_template_kwargs")
         try:
-            return self.record_tokenizer.prompt(messages, self.has_template, tools, kwargs)
+            return self.record_tokenizer.prompt(
+                with_embedded_pictures(messages), self.has_template, tools, kwargs
+            )
         except RowError as error:
             raise InputError(f"messages cannot be used: {error}", "messages") from None
+        except (ModelError, TemplateDropsPictures):
+            if not any("pictures" in message for message in messages):
+                raise
+            raise InputError(
+                "messages has a picture, but this model or its chat template reads only text. Leave it out.",
+                "messages",
+            ) from None
 
 
 class ModelCache:
@@ -123,8 +134,12 @@ class ModelCache:
             with loading(source.export, "adapter"):
                 model = load_adapter(model, source.export)
         if source.checkpoint:
-            _load_checkpoint(model, source.checkpoint)
-        spec = DataSpec(dataset_path=source.export, system_prompt=None if stock else run.system_prompt)
+            _load_checkpoint(model, source.checkpoint, bool(run.train_vision))
+        spec = DataSpec(
+            dataset_path=source.export,
+            system_prompt=None if stock else run.system_prompt,
+            max_image_pixels=None if stock else run.max_image_pixels,
+        )
         return _loaded(model, vocabulary, spec, max(_CONTEXT, run.max_seq_length))
 
 
@@ -156,8 +171,10 @@ def _copy_sharing_weights(base: PreTrainedModel, own_embeddings: bool) -> PreTra
 
 
 @torch.no_grad()
-def _load_checkpoint(model: PreTrainedModel | PeftModel, file: str) -> None:
+def _load_checkpoint(model: PreTrainedModel | PeftModel, file: str, trains_towers: bool) -> None:
     parameters = dict(model.named_parameters())
-    for name, tensor in ModelParts.of(unwrapped(model)).upgraded_checkpoint(load_file(file)).items():
+    for name, tensor in (
+        ModelParts.of(unwrapped(model)).upgraded_checkpoint(load_file(file), trains_towers).items()
+    ):
         if not name.startswith("heads."):
             parameters[name].copy_(tensor)

@@ -8,6 +8,9 @@ MESSAGES = 2_000
 SENTENCE_WORDS = 100_000
 COLUMNS = 16_384
 FILES = 10_000
+PICTURE_FILES = 200_000  # beside the tables that name them
+PICTURES_IN_ROW = 64
+PICTURE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp")
 UNPACKED_BYTES = 50 * GIB
 ARCHIVE_DEPTH = 2
 # Text packs about 5 to 1, and rows that repeat a long prompt about 50 to 1. Judging by the ratio

@@ -1,10 +1,11 @@
 """A spec's data, tokenised and split: what a job trains and evaluates on."""
 
+import copy
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -16,17 +17,21 @@ from loraworks.data.records.checks import resolve_objective
 from loraworks.data.records.feedback import BAD, GOOD, has_stray_labels, label_counts, refuse_equal_labels
 from loraworks.data.records.inferred_head import note_on_inferred_head, with_inferred_head
 from loraworks.data.records.labels import resolve_heads
+from loraworks.data.records.pictures import are_unchanged
 from loraworks.data.records.reader import RecordReader, record_readers
 from loraworks.data.records.record import IGNORED
 from loraworks.data.records.tool_context import ToolContext
+from loraworks.data.rendering.renderer import TemplateDropsPictures
 from loraworks.data.rendering.templates import ChatTemplate
 from loraworks.data.sampling.held_out import held_out_mask, stratified_mask
 from loraworks.data.sampling.order import ExampleOrder
 from loraworks.data.tokens.cache import Tokens, cached
 from loraworks.data.tokens.examples import Example
+from loraworks.data.tokens.picture_processor import PictureProcessor
+from loraworks.data.tokens.pictures import Picture, by_key
 from loraworks.data.tokens.sequences import TokenSequence
 from loraworks.data.tokens.tokenizing import RecordTokenizer, resolve_lengths
-from loraworks.errors import DataError
+from loraworks.errors import DataError, ModelError
 from loraworks.hub.vocabulary import Vocabulary
 from loraworks.spec import DataSpec, Spec, Tag
 from loraworks.spec.objectives import OBJECTIVES, Rows
@@ -53,6 +58,8 @@ class PreparedData:
         self.stratified = stratified and not spec.eval_dataset()
         self.starts = np.cumsum([0, *(len(part.tokens) for part in parts)])
         self.lengths, self.trained = self.column("length"), self.column("trained")
+        self.patches = self.column("patches")  # of each sequence's pictures
+        self.processor = PictureProcessor(vocabulary, spec.max_image_pixels)
         end = int(self.starts[len(spec.training_datasets())])
         if spec.eval_dataset():
             self.train, self.held_out = np.arange(end), np.arange(end, self.starts[-1])
@@ -105,20 +112,35 @@ class PreparedData:
 
     def example(self, number: int) -> Example:
         part = self.part_of(number)
-        ids, trained, extras = self.parts[part].tokens[number - self.starts[part]]
-        return Example(int(number), ids, np.where(trained, ids, IGNORED), extras)
+        tokens = self.parts[part].tokens
+        ids, trained, extras, pictures = tokens.read(number - self.starts[part], self.processor.process)
+        return Example(int(number), ids, np.where(trained, ids, IGNORED), extras, by_key(pictures))
+
+    @property
+    def has_pictures(self) -> bool:
+        return bool(self.patches.any())
+
+    def pictures(self, numbers: Iterable[int]) -> Iterator[Picture]:
+        """Yield the pictures of the numbered examples."""
+        for number in filter(self.patches.__getitem__, numbers):
+            yield from self.example(number).pictures.values()
+
+    def to_check(self) -> list[Example]:
+        """Return the examples that the fast path is checked on. If any has pictures, one of these has."""
+        numbers = np.flatnonzero(self.patches)
+        smallest = numbers[np.argsort(self.patches[numbers], kind="stable")[:1]]
+        longest = self.longest(2)
+        return [longest[0], *map(self.example, smallest), *longest[1:]]
 
     def origin_of(self, number: int) -> tuple[str, int]:
         """Return the name of an example's dataset, and its row there, counted from 0."""
         part = self.part_of(number)
         return self.parts[part].name, int(self.parts[part].tokens.index["row"][number - self.starts[part]])
 
-    def longest(self, count: int) -> list[Example]:
-        """Return the `count` longest training examples, the longest first."""
-        return [
-            self.example(n)
-            for n in self.train[np.argsort(self.lengths[self.train], kind="stable")[::-1][:count]]
-        ]
+    def longest(self, count: int, with_patches: bool = False) -> list[Example]:
+        """Return the `count` longest training examples, the longest first. Patches may count as tokens."""
+        lengths = (self.lengths + self.patches * with_patches)[self.train]
+        return [self.example(n) for n in self.train[np.argsort(lengths, kind="stable")[::-1][:count]]]
 
     def order(self, spec: Spec) -> ExampleOrder:
         """Return the order in which a run with this spec sees the training examples."""
@@ -143,12 +165,13 @@ class PreparedData:
     def fingerprint(self) -> str:
         """A hash of the data, by which a resumed run checks that its data is unchanged.
 
-        It equals the first release's hash, unless alignment has changed a turn, KTO's labels are read or
-        the split is stratified.
+        It equals the first release's hash, unless alignment has changed a turn, KTO's labels are read, the
+        split is stratified or there are pictures.
         """
         mark = ["realigned"] if any(part.tokens.summary.get("realigned") for part in self.parts) else []
         mark += ["labelled"] if self.has_labels else []
         mark += ["stratified"] if self.stratified else []
+        mark += [part.tokens.summary["picture_digest"] for part in self.parts] * self.has_pictures
         return _hash([[part.digest for part in self.parts], len(self.train), len(self.held_out), *mark])
 
 
@@ -179,7 +202,13 @@ def prepare(
 
     try:
         data = _prepare(spec, vocabulary, uploads, cache, as_first_release=False)
-    except DataError:
+    except TemplateDropsPictures:
+        template = PictureProcessor(vocabulary, None).chat_template
+        if spec.chat_template or template in (None, vocabulary.tokenizer.chat_template):
+            raise
+        (tokenizer := copy.deepcopy(vocabulary.tokenizer)).chat_template = template
+        return prepare(spec, replace(vocabulary, tokenizer=tokenizer), uploads, cache, resumed)
+    except (DataError, ModelError):
         if resumed and (earlier := as_it_began()):
             return earlier
         raise
@@ -236,9 +265,16 @@ def _tokens(root: Path, key: str, reader: RecordReader, encoder: RecordTokenizer
             "fallbacks": sorted(renderer.fallbacks_used) if renderer else [],
             "realigned": bool(renderer and renderer.realigned),
             "differences": renderer.differences.notes() if renderer else [],
+            "named_files": reader.pictures.digests if reader.picture_files.are_outside_digest else {},
+            "processor": encoder.processor.digest() if encoder.has_pictures else None,
         }
 
-    return cached(root, key, sequences, summary)
+    def is_current(stored: dict[str, Any]) -> bool:
+        """Only the rows say which pictures they name, so the key cannot cover those."""
+        is_same_processor = not stored["processor"] or stored["processor"] == encoder.processor.digest()
+        return is_same_processor and are_unchanged(reader.picture_files, stored["named_files"])
+
+    return cached(root, key, sequences, summary, is_current)
 
 
 def _hash(value: Any) -> str:

@@ -1,6 +1,9 @@
 """The data report: what was read, what was left out and why, and what will be trained."""
 
+import base64
+import io
 import json
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,10 +14,12 @@ from loraworks.data.readers.rows import dataset_report
 from loraworks.data.records.record import IGNORED
 from loraworks.data.sampling.held_out import wanted_count
 from loraworks.data.tokens.examples import Example
+from loraworks.data.tokens.pictures import Picture, in_order
 from loraworks.data.tokens.tokenizing import resolve_lengths
 
 FORMAT = 1
 _SAMPLES, _SAMPLE_CHARS, _BINS = 3, 2000, 10
+_SAMPLE_PICTURES, _THUMBNAIL_PIXELS = 8, 256**2
 
 
 def data_report(data: PreparedData) -> dict[str, Any]:
@@ -40,8 +45,10 @@ def data_report(data: PreparedData) -> dict[str, Any]:
         "held_out_overlap": int(np.isin(keys[data.held_out], keys[data.train]).sum()),
         "lengths": _lengths(lengths),
         "terminator": data.template.terminator if data.template else data.vocabulary.tokenizer.eos_token,
-        "samples": [_sample(data, number) for number in _spread(data.train)],
+        "samples": [_sample(data, number) for number in _spread(data)],
     }
+    if data.has_pictures:
+        report["pictures"] = _pictures(data)
     return report | {"notes": _notes(data, report)}
 
 
@@ -75,8 +82,42 @@ def _lengths(lengths: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _spread(numbers: np.ndarray) -> np.ndarray:
-    return numbers[np.unique(np.linspace(0, len(numbers) - 1, _SAMPLES).astype(int))]
+def _spread(data: PreparedData) -> np.ndarray:
+    """Return the samples' numbers. If some training examples have pictures, a sample has."""
+    spread = data.train[np.unique(np.linspace(0, len(data.train) - 1, _SAMPLES).astype(int))]
+    if data.patches[spread].any():
+        return spread
+    return np.union1d(spread, data.train[data.patches[data.train] > 0][:1])
+
+
+def _pictures(data: PreparedData) -> dict[str, int]:
+    """Count the pictures of the training examples."""
+    numbers = data.train[data.patches[data.train] > 0]
+    shown = (in_order(each.ids, each.pictures) for each in map(data.example, numbers))
+    found = [(picture.key, picture.layout.tokens) for pictures in shown for picture in pictures]
+    return {
+        "sequences": len(numbers),
+        "distinct": len(dict(found)),
+        "tokens": sum(tokens for _, tokens in found),
+        "most_tokens": max(dict(found).values(), default=0),
+    }
+
+
+def _thumbnail(picture: Picture) -> dict[str, Any]:
+    from loraworks.data.readers.pixels import load_upright
+
+    load_upright(picture.file.read(), _THUMBNAIL_PIXELS).save(jpeg := io.BytesIO(), "JPEG")
+    return {
+        "name": picture.file.name.removeprefix("the picture ").strip('"'),
+        **{name: getattr(picture.layout, name) for name in ("width", "height", "tokens")},
+        "thumbnail": f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}",
+    }
+
+
+def _decoded(data: PreparedData, ids: list[int]) -> str:
+    decode = partial(data.vocabulary.tokenizer.decode, clean_up_tokenization_spaces=False)
+    runs = ((is_picture, list(run)) for is_picture, run in groupby(ids, key=lambda token: token < 0))
+    return "".join(f"[{len(run)} picture tokens]" if is_picture else decode(run) for is_picture, run in runs)
 
 
 def _sample(data: PreparedData, number: int) -> dict[str, Any]:
@@ -84,15 +125,13 @@ def _sample(data: PreparedData, number: int) -> dict[str, Any]:
     segments = []
     tokens = zip(example.ids.tolist(), example.labels.tolist(), strict=True)
     for trained, run in groupby(tokens, key=lambda token: token[1] != IGNORED):
-        text = data.vocabulary.tokenizer.decode(
-            [token for token, _ in run], clean_up_tokenization_spaces=False
-        )
+        text = _decoded(data, [token for token, _ in run])
         if len(text) > _SAMPLE_CHARS:
             text = f"{text[: _SAMPLE_CHARS // 2]} [...] {text[-_SAMPLE_CHARS // 2 :]}"
         segments.append({"text": text, "trained": trained})
-    return {"dataset": dataset, "row": row, "segments": segments} | (
-        {"labels": shown} if (shown := _labels(example)) else {}
-    )
+    pictures = list(map(_thumbnail, in_order(example.ids, example.pictures)[:_SAMPLE_PICTURES]))
+    optional = {"labels": _labels(example), "pictures": pictures}
+    return {"dataset": dataset, "row": row, "segments": segments} | {k: v for k, v in optional.items() if v}
 
 
 def _labels(example: Example) -> dict[str, str]:
@@ -113,7 +152,8 @@ def _notes(data: PreparedData, report: dict[str, Any]) -> list[str]:
     if report["truncated"]:
         notes.append(
             f"{report['truncated']} sequence(s) were cut at max_seq_length, {report['max_seq_length']} "
-            "tokens, and lose their end. Raise it, or set overlong=drop."
+            f"tokens, and lose their end. Raise it, {'lower max_image_pixels, ' * data.has_pictures}or set "
+            "overlong=drop."
         )
     if report["held_out_overlap"]:
         notes.append(

@@ -14,8 +14,11 @@ from safetensors.torch import save
 
 from loraworks.data.tokens.cache import forget_unused
 from loraworks.errors import StorageError, writing_to
+from loraworks.system.sizes import GIB
 
 Tensors = dict[str, torch.Tensor]
+
+MAX_BYTES = 256 * GIB  # of one job's entries
 
 
 @dataclass(frozen=True)

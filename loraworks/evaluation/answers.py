@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from loraworks.data.records.pictures import with_picture_names
 from loraworks.data.records.record import Record
 from loraworks.data.rendering.responses import Response
 from loraworks.errors import encodable
@@ -29,7 +30,7 @@ class Answer:
 def input_of(record: Record, *, with_answer: bool = False) -> Any:
     """Return what the model reads of a record, in the form that `predict` takes."""
     if record.messages is not None:
-        return record.messages if with_answer else record.prompt_turns()
+        return list(map(with_picture_names, record.messages if with_answer else record.prompt_turns()))
     if record.text_pair is not None:
         return {"text": record.text, "text_pair": record.text_pair}
     return record.input_ids if record.text is None else record.text

@@ -12,7 +12,8 @@ from loraworks.data.readers.sources import Uploads
 from loraworks.data.records.labels import HeadOutputs
 from loraworks.data.records.tool_context import ToolContext
 from loraworks.data.rendering.responses import Response
-from loraworks.data.tokens.tokenizing import RecordTokenizer
+from loraworks.data.tokens.pictures import Picture
+from loraworks.data.tokens.tokenizing import Prompt, RecordTokenizer
 from loraworks.errors import SpecError
 from loraworks.evaluation.answers import write_rows
 from loraworks.evaluation.graded import GradedEvaluation
@@ -71,6 +72,10 @@ class Comparison:
         ]
         self.notes = [note for evaluation in self._evaluations for note in evaluation.notes]
 
+    def pictures(self) -> list[Picture]:
+        on_files = (each for each in self._evaluations if not isinstance(each, HarnessEvaluation))
+        return [picture for evaluation in on_files for picture in evaluation.pictures.values()]
+
     def _runners(self) -> list[GraderRunner]:
         return [each.runner for each in self._evaluations if isinstance(each, GradedEvaluation)]
 
@@ -121,7 +126,7 @@ class Comparison:
         """Answer the sample prompts. If reasoning uses up a short limit, start again with a longer one."""
         parse = partial(self._tokenizer.response_format(self._chat).parse, tools=self._tools)
         generations = model.generate(self._prompts, max_new_tokens)
-        responses = list(map(parse, self._prompts, generations))
+        responses = list(map(parse, (prompt.ids for prompt in self._prompts), generations))
         cut = any(r.reasoning and not g.stopped for r, g in zip(responses, generations, strict=True))
         if cut and max_new_tokens < _LONG_SAMPLE_TOKENS:
             return self._answers(model, _LONG_SAMPLE_TOKENS)
@@ -153,7 +158,7 @@ def _sample(prompt: str, before: Response, after: Response) -> Sample:
 
 def _tokenize_prompts(
     spec: Spec, vocabulary: Vocabulary, tokenizer: RecordTokenizer, chat: bool, context: ToolContext | None
-) -> list[list[int]]:
+) -> list[Prompt]:
     limit = min(_MAX_PROMPT_TOKENS, (vocabulary.context or _MAX_PROMPT_TOKENS) - 1)
     prompts = []
     for number, text in enumerate(spec.sample_prompts, 1):
@@ -165,11 +170,11 @@ def _tokenize_prompts(
             )
         except RowError as error:
             raise SpecError(f"sample_prompts, prompt {number}: {error}", "sample_prompts") from None
-        if not 0 < len(prompts[-1]) <= limit:
+        if not 0 < len(prompts[-1].ids) <= limit:
             raise SpecError(
                 f"sample_prompts: prompt {number} should have 1 to {limit} tokens. Change it.",
                 "sample_prompts",
             )
-        if with_tools and len(with_tools) < (vocabulary.context or math.inf):
+        if with_tools and len(with_tools.ids) < (vocabulary.context or math.inf):
             prompts[-1] = with_tools
     return prompts

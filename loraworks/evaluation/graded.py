@@ -8,7 +8,8 @@ from loraworks.data.readers.sources import Uploads
 from loraworks.data.records.items import column_text
 from loraworks.data.records.record import Record
 from loraworks.data.rendering.responses import Response
-from loraworks.data.tokens.tokenizing import RecordTokenizer, resolve_lengths
+from loraworks.data.tokens.pictures import merged
+from loraworks.data.tokens.tokenizing import Prompt, RecordTokenizer, resolve_lengths
 from loraworks.errors import DataError, encodable
 from loraworks.evaluation import files
 from loraworks.evaluation.answers import Answer, input_of, shown
@@ -34,7 +35,10 @@ class GradedEvaluation:
         (reader.raise_faults if len(records) == evaluation.max_examples else reader.finish)()
         for record in records:
             files.check_record(spec, evaluation, record)
-        self._rows = [(record, ids) for record in records if len(ids := self._prompt(record)) < longest]
+        self._rows = [
+            (record, prompt) for record in records if len((prompt := self._prompt(record)).ids) < longest
+        ]
+        self.pictures = merged(prompt.pictures for _, prompt in self._rows)
         if not self._rows:
             raise DataError(
                 f"All prompts of {reader.source.name} fill max_seq_length, so there is nothing to evaluate.",
@@ -46,7 +50,7 @@ class GradedEvaluation:
         self.runner = GraderRunner(self._grader, param, GraderContext(spec.device, uploads))
         self.runner.close()  # until training has ended
 
-    def _prompt(self, record: Record) -> list[int]:
+    def _prompt(self, record: Record) -> Prompt:
         try:
             return self._tokenizer.prompt(
                 record.messages or [], True, record.tools, record.chat_template_kwargs
@@ -56,10 +60,12 @@ class GradedEvaluation:
 
     def run(self, text_model: TextModel) -> list[Measurement]:
         markup, title = self._tokenizer.response_format(chat=True), self._evaluation.title
-        generations = text_model.generate([ids for _, ids in self._rows], self._evaluation.max_new_tokens)
+        generations = text_model.generate(
+            [prompt for _, prompt in self._rows], self._evaluation.max_new_tokens
+        )
         responses = [
-            markup.parse(ids, generation, record.tools)
-            for (record, ids), generation in zip(self._rows, generations, strict=True)
+            markup.parse(prompt.ids, generation, record.tools)
+            for (record, prompt), generation in zip(self._rows, generations, strict=True)
         ]
         grades = self._grades(responses, text_model)
         answers = list(map(self._answer, (record for record, _ in self._rows), responses, grades))

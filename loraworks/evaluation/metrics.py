@@ -15,8 +15,9 @@ from loraworks.data.records.labels import HeadOutputs, LabelReader
 from loraworks.data.records.record import Record
 from loraworks.data.rendering.responses import Response
 from loraworks.data.tokens.examples import Example
+from loraworks.data.tokens.pictures import merged
 from loraworks.data.tokens.sequences import TokenSequence
-from loraworks.data.tokens.tokenizing import RecordTokenizer
+from loraworks.data.tokens.tokenizing import Prompt, RecordTokenizer
 from loraworks.errors import DataError, SpecError, did_you_mean
 from loraworks.evaluation import files
 from loraworks.evaluation.answer_pattern import extract_answers
@@ -53,6 +54,7 @@ class FileEvaluation:
         if not head:
             files.refuse_encoder(spec, evaluation, vocabulary.architecture)
         self._rows = self._read(spec, vocabulary, uploads)
+        self.pictures = merged(row.pictures for row in self._rows)
         if evaluation.answer_pattern:  # try it now, so that a slow one fails before training
             files.expected_answers(evaluation, [row.record for row in self._rows])
         if evaluation.kind == "tool_call" and not any(
@@ -120,7 +122,9 @@ class FileEvaluation:
             if record.messages and record.messages[-1]["role"] == "assistant":
                 answers.append(Answer(record.place, input_of(record), _expected(record), own, None))
             else:  # a long text has a sequence for each of its blocks
-                text = text_model.vocabulary.tokenizer.decode(row.ids, skip_special_tokens=True)
+                text = text_model.vocabulary.tokenizer.decode(
+                    [i for i in row.ids if i >= 0], skip_special_tokens=True
+                )
                 answers.append(Answer(record.place, text, None, own, None))
         score = Score(*map(perplexity, astuple(ratio(losses, [row.trained for row in self._rows]))))
         return Measurement(self._evaluation.title, "perplexity", len(answers), score, answers)
@@ -161,13 +165,15 @@ class FileEvaluation:
         """Yield the model's response to each record. Its `answer` is the text that is compared."""
         # A row's own reasoning may change the text before it, so each prompt is taken from a plain answer.
         answered = (self._answered(record, "a")[0] for record in records)
-        prompts = [sequence.ids[: sequence.spans[-1][0]] for sequence in answered]
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # for less padding
+        prompts = [Prompt(sequence.ids[: sequence.spans[-1][0]], sequence.pictures) for sequence in answered]
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))  # for less padding
         generations = text_model.generate([prompts[i] for i in order], self._evaluation.max_new_tokens)
         markup = self._tokenizer.response_format(chat=True)
         for record, prompt, place in zip(records, prompts, np.argsort(order), strict=True):
             generation = generations[place]
-            response = markup.parse(prompt, generation, record.tools or ([] if _calls_of(record) else None))
+            response = markup.parse(
+                prompt.ids, generation, record.tools or ([] if _calls_of(record) else None)
+            )
             if files.reads_reasoning(self._evaluation):
                 response = replace(
                     response, answer=markup.without_special_tokens(markup.decode(generation.ids))

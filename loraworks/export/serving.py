@@ -8,8 +8,8 @@ from transformers import PreTrainedConfig
 
 from loraworks.export.vllm_rules import CHAT_TEMPLATE, MAX_LORA_RANKS, AdapterConfig, unsupported_content
 from loraworks.formats import outputs
+from loraworks.hub.families import family_of
 from loraworks.hub.references import trusted
-from loraworks.models.families import family_of
 from loraworks.spec import Spec
 
 _MERGED = "merged"

@@ -18,7 +18,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from loraworks.data.prepare import PreparedData
 from loraworks.export.card import model_card
 from loraworks.export.errors import not_published
-from loraworks.export.processor import copy_processor_files
+from loraworks.export.processor import copy_processor_files, set_picture_size
 from loraworks.formats import outputs
 from loraworks.formats.report import ExportedStep
 from loraworks.inference.heads import save_heads
@@ -42,7 +42,8 @@ def export_model(
 ) -> dict[str, Any]:
     """Write the result, and return what its check found. The model cannot be used afterwards."""
     model, tokenizer, full = text_model.model, data.vocabulary.tokenizer, spec.method == "full"
-    ids = torch.from_numpy(data.example(data.train[0]).ids[-_CHECKED_TOKENS:])[None].to(model.device)
+    first = data.example(data.train[0]).ids
+    ids = torch.from_numpy(first[first >= 0][-_CHECKED_TOKENS:])[None].to(model.device)
     if data.template:
         tokenizer.chat_template = data.template.source(data.fallbacks_used)
     with outputs.published(output / (outputs.MODEL if full else outputs.ADAPTER)) as folder:
@@ -56,8 +57,11 @@ def export_model(
         save_heads(text_model.heads, folder)
         description.write(folder)
         (folder / "README.md").write_text(model_card(spec, data, exported, folder), encoding="utf-8")
-        if full:
+        if (has_size := data.has_pictures or spec.max_image_pixels) or full:
             copy_processor_files(spec.base_reference, folder)
+        if has_size:
+            set_picture_size(folder, data.processor.size)
+        if full:
             return _check(text_model, ids, folder, {})
         with outputs.published(output / outputs.SINGLE_FILE) as single:
             save_file(tensors := load_file(folder / outputs.ADAPTER_WEIGHTS), single, _metadata(spec, folder))

@@ -11,6 +11,7 @@ import numpy as np
 
 from loraworks.data.records.record import IGNORED
 from loraworks.data.tokens.examples import Example, sequences_of
+from loraworks.data.tokens.pictures import NO_PICTURES, runs
 from loraworks.errors import LoraworksError, first_line
 from loraworks.fast.agreement import LossAndGradients, judge, leaks, loss_and_gradients, probe_loss
 from loraworks.fast.attention.hook import Unsupported
@@ -24,7 +25,7 @@ from loraworks.system.out_of_memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
-_CHECKED_WINDOW = 3
+_CHECKED_WINDOW, _CHECKED_PICTURE_TOKENS = 3, 24
 _NOTHING_TO_FUSE = "The model has no layer that can be fused."
 
 # Compares these parts, on these kernels, with the plain path. It returns the plain path if they disagree.
@@ -171,10 +172,22 @@ def _cause(error: BaseException) -> str:
 
 
 def _small_batch(examples: Sequence[Example]) -> list[Example]:
-    """Make three short examples of unequal length from real ones. Two of them start alike."""
-    one, other = examples[0].ids[-20:], examples[-1].ids[-14:]
-    sequences = one, other, np.concatenate([one[:8], other[-8:]])
+    """Make three short examples of unequal length from real ones. Two of them start alike.
+
+    If any has a picture, two more show a part of it, and differ in what follows.
+    """
+    first, last = (each.ids[each.ids >= 0] for each in (examples[0], examples[-1]))
+    one, other = first[-20:], last[-14:]
+    sequences = [one, other, np.concatenate([one[:8], other[-8:]])]
+    pictured = (each for each in examples if (each.ids < 0).any())
+    if shown := min(pictured, key=lambda each: (each.ids < 0).sum(), default=None):
+        start, end = next(runs(shown.ids))
+        picture = np.concatenate([one[:3], shown.ids[start:end][:_CHECKED_PICTURE_TOKENS], one[-1:]])
+        sequences += [np.concatenate([picture, rest]) for rest in (one[:6], other[-4:])]
+    labels = (
+        np.where((np.arange(len(ids)) >= len(ids) // 4) & (ids >= 0), ids, IGNORED) for ids in sequences
+    )
     return [
-        Example(n, ids, np.where(np.arange(len(ids)) >= len(ids) // 4, ids, IGNORED))
-        for n, ids in enumerate(sequences)
+        Example(n, ids, own, pictures=shown.pictures if shown and (ids < 0).any() else NO_PICTURES)
+        for n, (ids, own) in enumerate(zip(sequences, labels, strict=True))
     ]

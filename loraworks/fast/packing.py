@@ -15,6 +15,7 @@ import torch
 
 from loraworks.data.records.record import IGNORED
 from loraworks.data.tokens.examples import Example
+from loraworks.data.tokens.pictures import runs
 from loraworks.devices.transfers import to_device
 
 T = TypeVar("T")
@@ -85,6 +86,8 @@ class PackedBatch:
     segments: list[Segment]  # in the order of their rows
     trained: TrainedTokens
     rows: list[np.ndarray]  # for each example, in the order given, the row of each of its tokens
+    # For each picture whose tokens all see one another: its rows, and all of its example's up to its end.
+    pictures: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
     _derived: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -136,9 +139,11 @@ def row_count(examples: Sequence[Example], share: bool) -> int:
     return sum(len(example.ids) - shared for _, example, shared in _in_packing_order(examples, share))
 
 
-def pack(examples: Sequence[Example], share: bool, device: torch.device) -> PackedBatch:
+def pack(
+    examples: Sequence[Example], share: bool, device: torch.device, whole_pictures: bool = False
+) -> PackedBatch:
     """Lay examples end to end. With `share`, those that start alike use the same rows for that prefix."""
-    ids, positions, segments, placed = [], [], [], []
+    ids, positions, segments, placed, pictures = [], [], [], [], []
     rows, end = np.empty(0, np.int64), 0
     for index, example, shared in _in_packing_order(examples, share):
         start, end = end, end + len(example.ids) - shared
@@ -147,12 +152,18 @@ def pack(examples: Sequence[Example], share: bool, device: torch.device) -> Pack
         positions.append(np.arange(shared, len(example.ids)))
         segments.append(Segment(example.number, start, end, shared, rows, device))
         placed.append((index, example, rows))
+        for first, last in runs(example.ids) if whole_pictures else ():
+            if last > shared:
+                pictures.append(
+                    (to_device(rows[max(first, shared) : last], device), to_device(rows[:last], device))
+                )
     return PackedBatch(
-        ids=to_device(np.concatenate(ids), device),
+        ids=to_device(np.concatenate(ids).clip(0), device),
         positions=to_device(np.concatenate(positions), device),
         segments=segments,
         trained=TrainedTokens.of(placed, device),
         rows=[rows for _, _, rows in sorted(placed, key=lambda each: each[0])],
+        pictures=pictures,
     )
 
 

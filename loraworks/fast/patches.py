@@ -39,7 +39,8 @@ class Patches:
         configs = {"": model.config} | {key: getattr(model.config, key) for key in model.config.sub_configs}
         earlier = {key: config._attn_implementation for key, config in configs.items() if config is not None}
         self._undo.callback(model.set_attn_implementation, earlier)
-        model.set_attn_implementation(name)
+        of_text = {key: name for key in earlier if key != "vision_config"}  # a tower's patches are not packed
+        model.set_attn_implementation(earlier | of_text if "vision_config" in earlier else name)
 
     def wrap_function(self, source: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
         """Replace a function in a model's source file by `wrapper(original, *args, **kwargs)`.

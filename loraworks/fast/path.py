@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from loraworks.data.records.record import IGNORED
 from loraworks.data.tokens.examples import Example, sequences_of
+from loraworks.data.tokens.pictures import merged
 from loraworks.devices.transfers import to_device
 from loraworks.fast.attention import hook
 from loraworks.fast.backend import Backend
@@ -33,6 +34,7 @@ from loraworks.hub.vocabulary import architecture
 from loraworks.models.base import layers_of, unwrapped
 from loraworks.models.dropout import DropoutContext
 from loraworks.models.multimodal import text_stack
+from loraworks.models.picture_inputs import embedder, sees_pictures_whole, showing_packed, showing_padded
 
 
 def token_count(examples: Sequence[Example], parts: Parts) -> int:
@@ -116,10 +118,10 @@ class ForwardPath(ABC):
         if self._kind == "encoder_decoder":
             return self._run_encoder_decoder(sequences, step)
         width = self._start_dropout(sequences, [len(each.ids) for each in sequences], step)
-        ids, mask = self._padded([each.ids for each in sequences], width)
+        ids, mask = self._padded([each.ids.clip(0) for each in sequences], width)
         rows = [np.arange(len(each.ids)) + index * width for index, each in enumerate(sequences)]
         losses = correct = by_token = None
-        with self.autocast():
+        with self.autocast(), self._showing_pictures(sequences, width):
             logits, hidden, routers = self._call_model({"input_ids": ids, "attention_mask": mask}, requested)
             if requested.losses and self._head:
                 trained = TrainedTokens.of(zip(range(len(rows)), sequences, rows, strict=True), ids.device)
@@ -130,6 +132,12 @@ class ForwardPath(ABC):
             losses, correct, by_token = _padded_losses(_tempered(logits, requested), targets)
         map_logits = partial(self._map_logits, logits, hidden) if requested.logits else None
         return ForwardOutput(losses, hidden, routers, rows, ids.device, correct, map_logits, by_token)
+
+    def _showing_pictures(self, sequences: Sequence[Example], width: int) -> AbstractContextManager[Any]:
+        if not (pictures := merged(each.pictures for each in sequences)):
+            return nullcontext()
+        ids, mask = _right_padded([each.ids for each in sequences], width)
+        return showing_padded(self._base, ids, mask, width, pictures, embedder(self._base, pictures))
 
     def _run_encoder_decoder(self, sequences: Sequence[Example], step: int | None) -> ForwardOutput:
         # A memory probe's sequence has no untrained source, so it is cut in half.
@@ -160,10 +168,14 @@ class ForwardPath(ABC):
     def _padded(
         self, rows: Sequence[np.ndarray], width: int, value: int = 0
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Right-pad rows to `width`; return the ids and the attention mask."""
-        padded = np.stack([np.pad(row, (0, width - len(row)), constant_values=value) for row in rows])
-        mask = np.arange(width) < np.array([len(row) for row in rows])[:, None]
-        return to_device(padded, self._base.device), to_device(mask.astype(np.int64), self._base.device)
+        padded, mask = _right_padded(rows, width, value)
+        return to_device(padded, self._base.device), to_device(mask, self._base.device)
+
+
+def _right_padded(rows: Sequence[np.ndarray], width: int, value: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Right-pad rows to `width`; return the ids and the attention mask."""
+    padded = np.stack([np.pad(row, (0, width - len(row)), constant_values=value) for row in rows])
+    return padded, (np.arange(width) < np.array([len(row) for row in rows])[:, None]).astype(np.int64)
 
 
 def _padded_losses(logits: torch.Tensor, targets: torch.Tensor) -> list[torch.Tensor]:
@@ -280,7 +292,7 @@ class FastPath(ForwardPath):
         device, share = self._base.device, Part.PREFIX_SHARING in self.parts
         if share and not (requested.hidden or requested.routers):
             sequences = [without_tail(sequence) for sequence in sequences]
-        packed = pack(sequences, share, device)
+        packed = pack(sequences, share, device, sees_pictures_whole(self._base))
         trained, places = packed.trained, [(s.number, s.start, s.end - s.start) for s in packed.segments]
         self.mlp_options.read_rows = trained.distinct_rows if share and not requested.hidden else None
         self.dropout.start(step, len(packed.ids), places)
@@ -295,7 +307,8 @@ class FastPath(ForwardPath):
             "packed_kernels": self.backend.kernels,
         }
         with self.autocast() if self._needs_autocast else nullcontext():
-            logits, hidden, routers = self._call_model(inputs, requested)
+            with showing_packed(self._base, sequences, packed.rows):
+                logits, hidden, routers = self._call_model(inputs, requested)
             map_logits = partial(self._map_logits, logits, hidden) if requested.logits else None
             if not requested.losses:
                 return ForwardOutput(None, hidden, routers, packed.rows, device, None, map_logits)

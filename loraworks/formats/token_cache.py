@@ -3,6 +3,6 @@
 Raise it with any change to how rows are read or rendered. A pool then keeps new jobs from older workers.
 """
 
-FORMAT = 2
+FORMAT = 3
 
 UNUSED_DAYS = 30  # an entry that has not been used for this long is deleted

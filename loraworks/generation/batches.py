@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
+from loraworks.data.tokens.pictures import merged
 from loraworks.generation.adapters import SharedAdapter
 from loraworks.generation.answer import Answer
 from loraworks.generation.cache import CacheRow, empty_cache, gather
 from loraworks.generation.linear_layers import LinearLayers
 from loraworks.generation.traits import Traits
+from loraworks.models.base import unwrapped
+from loraworks.models.picture_inputs import sees_pictures_whole, showing_padded
+from loraworks.models.vision import embeddings_of
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,24 @@ class Batch(ABC):
         self.model, self.traits = model, traits
         self.rows = [Row(row.answers, row.adapter) for row in rows]
         self._linear_layers = LinearLayers(model, [row.adapter for row in rows])
+        self._pictures = pictures = merged(answer.request.pictures for answer in self.answers)
+        # Each row's own model embeds its pictures, since its adapter may be on the vision tower too.
+        self._own_models = [unwrapped(row.answers[0].request.model) for row in rows] if pictures else []
+        self._embeddings = cache(lambda model, key: embeddings_of(model, pictures[key]))
+
+    def _showing_pictures(self, ids: np.ndarray, mask: np.ndarray, new: int) -> AbstractContextManager[Any]:
+        if not self._pictures:
+            return nullcontext()
+        if not (ids[:, -new:] < 0).any():
+            self._embeddings.cache_clear()
+        return showing_padded(
+            self.model,
+            ids,
+            mask,
+            new,
+            self._pictures,
+            lambda row, key: self._embeddings(self._own_models[row], key),
+        )
 
     @property
     def answers(self) -> list[Answer]:
@@ -80,7 +104,7 @@ class ContinuousBatch(Batch):
     def __init__(self, model: PreTrainedModel, traits: Traits, rows: Sequence[Row]) -> None:
         super().__init__(model, traits, rows)
         ids, self._mask = _padded([row.answers[0].tokens for row in rows])
-        unread = max(row.unread for row in rows)
+        self._ids, unread = ids, max(row.unread for row in rows)
         self._unread, self.width = ids[:, -unread:], ids.shape[1] - unread  # `width` columns are cached
         self._sources = [
             row.cached._replace(end=end)
@@ -110,15 +134,21 @@ class ContinuousBatch(Batch):
         if not self._unread.size:
             self._unread = self._last_tokens()
             self._mask = np.pad(self._mask, ((0, 0), (0, 1)), constant_values=1)
-        # Not every recurrent layer can continue from its state with more than one token.
-        columns = self._unread.shape[1] if self.traits.is_recurrent else max(1, max_tokens // len(self.rows))
+            self._ids = np.hstack([self._ids, self._unread]) if self._pictures else self._ids
+        # Not every recurrent layer can continue from its state with more than one token, and a picture
+        # whose tokens see one another cannot be read in parts.
+        at_once = self.traits.is_recurrent or (self._pictures and sees_pictures_whole(self.model))
+        columns = self._unread.shape[1] if at_once else max(1, max_tokens // len(self.rows))
         ids, self._unread = self._unread[:, :columns], self._unread[:, columns:]
         self.width += ids.shape[1]
         mask = self._mask[:, : self.width]
         positions = self._tensor(_positions(mask)[:, -ids.shape[1] :])
-        with self._linear_layers.applied():
+        with (
+            self._showing_pictures(self._ids[:, : self.width], mask, ids.shape[1]),
+            self._linear_layers.applied(),
+        ):
             output = self.model(
-                input_ids=self._tensor(ids),
+                input_ids=self._tensor(ids.clip(0)),
                 attention_mask=self._tensor(mask),
                 cache=self._cache,
                 use_cache=True,
@@ -149,14 +179,15 @@ class StaticBatch(Batch):
             **self._accepted(position_ids=self._tensor(_positions(self._mask)), logits_to_keep=1),
         }
         inputs = model.prepare_inputs_for_generation(
-            self._tensor(self._ids),
+            self._tensor(self._ids.clip(0)),
             next_sequence_length=None if self._cache is None else 1,
             cache=self._cache,
             is_first_iteration=is_first,
             use_cache=True,
             **given,
         )
-        with self._linear_layers.applied():
+        new = self._ids.shape[1] if self._cache is None else 1
+        with self._showing_pictures(self._ids, self._mask, new), self._linear_layers.applied():
             output = model(**inputs, return_dict=True)
         self._cache = output.get("cache")
         return output.logits[:, -1]

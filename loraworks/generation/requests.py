@@ -8,6 +8,8 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from loraworks.data.tokens.pictures import NO_PICTURES, Pictures
+
 LanguageModel: TypeAlias = PeftModel | PreTrainedModel
 
 
@@ -44,6 +46,9 @@ class TokenRequest:
     constraint: TokenConstraint | None = None
     top_logprobs: int | None = None  # with 0, only the chosen token's log-probability is reported
     reports_entropy: bool = False  # of each token that is sampled, with no `top_p` or constraint
+    pictures: Pictures = field(
+        default_factory=lambda: NO_PICTURES
+    )  # that the negative ids of `prompt` stand for
 
 
 @dataclass(frozen=True)

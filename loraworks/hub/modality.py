@@ -40,11 +40,10 @@ def may_be_encoder(reference: str) -> bool:
     return True
 
 
-def require_image_packages(*modules: str) -> None:
-    if missing := next((module for module in modules if not find_spec(module)), None):
+def require_diffusers() -> None:
+    if not find_spec("diffusers"):
         raise ModelError(
-            f"Stable Diffusion needs {missing.replace('PIL', 'Pillow')}, which is not installed. "
-            f"{how_to_install('images')}.",
+            f"Stable Diffusion needs diffusers, which is not installed. {how_to_install('images')}.",
             "base_model",
         )
 

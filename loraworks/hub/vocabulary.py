@@ -38,6 +38,7 @@ class Vocabulary:
     context: int | None  # the longest sequence that the model takes, in tokens
     stop_ids: frozenset[int]  # the tokens that end generation, as the model's publisher lists them
     spellings: dict[int, list[int]] = field(default_factory=dict)  # what each new token used to be split into
+    name: str = ""  # of the model, by which its processor is loaded
 
     @property
     def architecture(self) -> Architecture:
@@ -109,4 +110,4 @@ def load_vocabulary(name: str, exported: str | None = None) -> Vocabulary:
     context = getattr(text, "max_position_embeddings", None)
     if context and architecture(config) == "encoder":  # RoBERTa's positions start at 2
         context = min(context - 2 * (context % 8 == 2), tokenizer.model_max_length)
-    return Vocabulary(tokenizer, config, size, context, frozenset(stop_ids))
+    return Vocabulary(tokenizer, config, size, context, frozenset(stop_ids), name=name)

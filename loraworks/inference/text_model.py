@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from loraworks.data.rendering.responses import Generation
 from loraworks.data.tokens.examples import Example
+from loraworks.data.tokens.tokenizing import Prompt
 from loraworks.fast.forward import RequestedOutputs
 from loraworks.fast.path import ForwardPath, PlainPath
 from loraworks.generation.generator import Generator
@@ -122,13 +123,13 @@ class TextModel:
                     )
         return [found[place] for place in np.argsort(order)]
 
-    def generate(self, prompts: Sequence[list[int]], max_new_tokens: int) -> list[Generation]:
+    def generate(self, prompts: Sequence[Prompt], max_new_tokens: int) -> list[Generation]:
         """Return the tokens that greedily follow each prompt. A `ResponseFormat` turns them into text."""
         self.use_as_stock()
         context = (self.vocabulary.context if self.vocabulary.architecture == "decoder" else None) or 10**9
-        limits = (max(1, min(max_new_tokens, context - len(prompt))) for prompt in prompts)
+        limits = (max(1, min(max_new_tokens, context - len(prompt.ids))) for prompt in prompts)
         generated: dict[TokenRequest, list[int]] = {
-            TokenRequest(self.model, prompt, limit, self.stop_ids): []
+            TokenRequest(self.model, prompt.ids, limit, self.stop_ids, pictures=prompt.pictures): []
             for prompt, limit in zip(prompts, limits, strict=True)
         }
         # Ranks that share a sharded model must make the same forward passes, so none may retry by itself.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from loraworks.hub.modality import is_diffusion, refuse_image_settings, require_image_packages
+from loraworks.hub.modality import is_diffusion, refuse_image_settings
 from loraworks.hub.references import check_revision
 from loraworks.ipc.messages import JobRequest
 from loraworks.ipc.progress import ProgressCallback
@@ -11,9 +11,8 @@ from loraworks.ipc.progress import ProgressCallback
 def run(request: JobRequest, on_progress: ProgressCallback) -> dict[str, Any]:
     spec = request.spec
     check_revision(spec)
-    # Each branch imports its own libraries: images need no tokenizer, and text needs no Pillow.
+    # Each branch imports its own libraries: images need no tokenizer, and text needs no diffusion code.
     if is_diffusion(spec.base_reference):
-        require_image_packages("PIL")
         from loraworks.tasks.diffusion.settings import image_data_report, read_images
 
         return image_data_report(*read_images(spec, request.uploads, to_train=False))

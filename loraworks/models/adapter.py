@@ -14,7 +14,7 @@ from loraworks.errors import SpecError, first_line
 from loraworks.hub.vocabulary import architecture
 from loraworks.models.bitsandbytes_import import import_bitsandbytes
 from loraworks.models.initial_adapter import initial_config
-from loraworks.models.multimodal import PEFT_PREFIX, ModelParts
+from loraworks.models.multimodal import PEFT_PREFIX, ModelParts, is_within
 from loraworks.models.saved_adapter import config_for
 from loraworks.models.targets import (
     check_patterns,
@@ -23,6 +23,7 @@ from loraworks.models.targets import (
     resolve_modules_to_save,
     resolve_targets,
 )
+from loraworks.models.vision import trained_towers
 from loraworks.spec import Spec
 
 Biases = list[tuple[torch.nn.Parameter, torch.Tensor]]  # each bias, with the value that the base gave it
@@ -37,11 +38,18 @@ def attach_adapter(spec: Spec, base: PreTrainedModel, token_rows: list[int]) -> 
     `token_rows` are the tokens whose embeddings are trained too. The model stays in evaluation mode, which
     keeps the base's dropout off. The adapter's dropout is `SeededDropout`, which does not depend on the mode.
     """
-    parts = ModelParts.of(base)
+    parts, towers = ModelParts.of(base), trained_towers(base, spec.train_vision)
     model = base if spec.method == "full" else _with_lora(spec, base, parts, token_rows)
     for name, parameter in model.named_parameters():
-        if parts.in_tower(name):
+        if parts.in_tower(name) and not any(
+            is_within(name.removeprefix(PEFT_PREFIX), each) for each in towers
+        ):
             parameter.requires_grad_(False)
+    if towers and not any(p.requires_grad and parts.in_tower(name) for name, p in model.named_parameters()):
+        raise SpecError(
+            "train_vision is set, but the initial adapter has nothing on those modules. Leave one out.",
+            "train_vision",
+        )
     return model.eval()
 
 

@@ -62,13 +62,18 @@ def meta_model(name: str, config: PreTrainedConfig, dtype: torch.dtype = torch.f
         return auto.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
-def load_pretrained(name: str, source: Pretrained, **options: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+def load_pretrained(
+    name: str, source: Pretrained, layers: int | None = None, **options: Any
+) -> tuple[PreTrainedModel, dict[str, Any]]:
     """Call `from_pretrained` on `source`, which holds the model `name` or one that was made from it.
 
     No kernel is downloaded. Returns the model, and transformers' lists of missing and unexpected weights.
+    With `layers`, the language model has only that many, which is enough to run a vision tower.
     """
     with refusing_hub_kernels(name):
         config = AutoConfig.from_pretrained(source.name, **source.options)
+        if layers:
+            config.get_text_config().num_hidden_layers = layers
         # Only eager attention soft-caps its scores.
         attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
         return model_class(config).from_pretrained(
@@ -89,6 +94,7 @@ def load_base(
     device: torch.device,
     dtype: torch.dtype | Literal["auto"],
     quantization: str = "none",
+    layers: int | None = None,
 ) -> PreTrainedModel:
     """Load a model's weights. A checkpoint that bitsandbytes has already quantised stays as it is stored."""
     import_bitsandbytes()  # before transformers does, for a checkpoint that is stored quantised
@@ -98,9 +104,9 @@ def load_base(
     )
     with loading(name, "weights"):
         model, found = load_pretrained(
-            name, download(name, weights=True), dtype=dtype, device_map={"": device}, **options
+            name, download(name, weights=True), layers, dtype=dtype, device_map={"": device}, **options
         )
-    if missing := _missing_weights(model, found["missing_keys"]):
+    if missing := sorted(found["missing_keys"]) if layers else _missing_weights(model, found["missing_keys"]):
         raise ModelError(
             f'base_model "{name}" has no weights for {missing[0]}, which would be random. Use a whole '
             "checkpoint of a language model.",
@@ -168,6 +174,13 @@ def layers_of(model: PreTrainedModel) -> list[torch.nn.Module]:
     """Return the language model's transformer layers, from the first to the last."""
     stack = text_stack(model) if is_multimodal(model.config) else model
     return [module for module in stack.modules() if is_layer(model, module)]
+
+
+def tower_layers_of(model: PreTrainedModel) -> list[torch.nn.Module]:
+    parts = ModelParts.of(model)
+    return [
+        module for name, module in model.named_modules() if parts.in_tower(name) and is_layer(model, module)
+    ]
 
 
 def is_layer(model: torch.nn.Module, module: torch.nn.Module) -> bool:

@@ -38,6 +38,9 @@ class ExportDescription(BaseModel):
     system_prompt: str | None
     tool_context: ToolContext | None = None
     max_seq_length: int
+    reads_pictures: bool = False  # whether it was trained on any
+    max_image_pixels: int | None = None
+    train_vision: Literal["projector"] | bool = False
     adapter: dict[str, Any]  # the settings that shape it
     heads: list[StoredHead]
     inputs: TrainedInputs = TrainedInputs()  # the first release did not record them
@@ -47,12 +50,14 @@ class ExportDescription(BaseModel):
     def of(cls, spec: Spec, data: PreparedData, base_version: BaseModelVersion | None) -> Self:
         """Describe a run's result, from its resolved spec."""
         named = {"base_model", "method", "quantization", "mixed_precision", "system_prompt", "max_seq_length"}
+        named |= {"max_image_pixels", "train_vision"}
         return cls(
             **{name: getattr(spec, name) for name in named},
             base_version=base_version,
             vocabulary_size=data.vocabulary.size,
             new_tokens=data.vocabulary.spellings,
             chat=bool(data.template),
+            reads_pictures=data.has_pictures,
             inputs=_trained_inputs(spec, data),
             tool_context=data.tool_context,
             adapter={name: getattr(spec, name) for name in Spec.fields_with(Tag.ADAPTER_SHAPE)},
@@ -111,6 +116,7 @@ class ExportDescription(BaseModel):
         """Return the spec with this model's base. The exported tokenizer has the template and new tokens."""
         changes = {name: getattr(self, name) for name in ("base_model", "method", "quantization")}
         changes["base_model_revision"] = self.base_revision
+        changes["max_image_pixels"] = spec.max_image_pixels or self.max_image_pixels
         return spec.model_copy(update=changes | {"chat_template": None, "new_tokens": []})
 
 

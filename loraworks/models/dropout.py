@@ -146,6 +146,8 @@ def seed_dropout(model: PeftModel, rate: float, current: DropoutContext, device_
         return
     parts = ModelParts.of(unwrapped(model))
     for name, module in list(model.named_modules()):
-        if isinstance(module, LoraLayer):
+        if isinstance(module, LoraLayer) and parts.in_tower(name):  # its rows are patches, not tokens
+            module.lora_dropout[ADAPTER_NAME] = torch.nn.Identity()
+        elif isinstance(module, LoraLayer):
             # The name seeds the masks, and stored runs of some families were seeded with the text-only one.
             module.lora_dropout[ADAPTER_NAME] = SeededDropout(rate, parts.text_only_name(name), current)

@@ -2,7 +2,7 @@
 
 Such a model is loaded whole, as the class that its checkpoint names, because that is the class whose
 module names servers look for in an adapter. Text reaches only its language model. The other parts (vision
-and audio towers, and their projectors) are called towers here. They are frozen and get no adapter.
+and audio towers, and their projectors) are called towers here. Without `train_vision` they are frozen.
 """
 
 import re
@@ -62,9 +62,13 @@ class ModelParts:
         """Say whether a module or a tensor, named with or without PEFT's prefix, is part of a tower."""
         return any(is_within(name.removeprefix(PEFT_PREFIX), tower) for tower in self.towers)
 
-    def tower_expression(self) -> str | None:
-        """Return a regular expression that matches each module of the towers."""
-        return rf"({'|'.join(map(re.escape, self.towers))})(\..*)?" if self.towers else None
+    def tower_expression(self, without: tuple[str, ...] = ()) -> str | None:
+        """Return a regular expression that matches each module of the towers, except those in `without`."""
+
+        def within(modules: tuple[str, ...]) -> str:
+            return rf"({'|'.join(map(re.escape, modules))})(\..*)?"
+
+        return (f"(?!{within(without)}$)" if without else "") + within(self.towers) if self.towers else None
 
     def published_name(self, name: str) -> str:
         """Translate a text-only name. Any other name is returned as it is."""
@@ -81,12 +85,15 @@ class ModelParts:
                     return expression.replace(spelling, re.escape(published), 1)
         return expression
 
-    def upgraded_checkpoint(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def upgraded_checkpoint(
+        self, tensors: dict[str, torch.Tensor], trains_towers: bool = False
+    ) -> dict[str, torch.Tensor]:
         """Give a checkpoint's tensors the names that a run trains today.
 
         Earlier versions also stored tensors for the towers. Those never had a gradient, and are left out.
         """
-        return {self.published_name(name): t for name, t in tensors.items() if not self.in_tower(name)}
+        kept = (name for name in tensors if trains_towers or not self.in_tower(name))
+        return {self.published_name(name): tensors[name] for name in kept}
 
 
 def is_within(name: str, module: str) -> bool:

@@ -13,8 +13,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from loraworks.errors import SpecError, did_you_mean
-from loraworks.models.families import family_of
+from loraworks.hub.families import family_of
 from loraworks.models.multimodal import ModelParts, is_within
+from loraworks.models.vision import projector_names, trained_towers
 from loraworks.spec import Spec
 
 _EXPERTS = "experts"
@@ -51,7 +52,7 @@ def fused_experts(model: torch.nn.Module) -> list[str]:
 
 
 def resolve_targets(spec: Spec, model: PreTrainedModel) -> Targets:
-    """Return where `target_modules` puts the adapter, which is never on a tower."""
+    """Return where `target_modules` and `train_vision` put the adapter."""
     parts = ModelParts.of(model)
     linear = [name for name in linear_layers(model) if not parts.in_tower(name)]
     fused = [name for name in fused_experts(model) if not parts.in_tower(name)]
@@ -73,7 +74,30 @@ def resolve_targets(spec: Spec, model: PreTrainedModel) -> Targets:
         raise SpecError(
             f"{conflict} cannot go with fused experts in target_modules. Leave one out.", conflict
         )
-    return Targets(modules, _shortest_names(parameters, fused) or None, parts.tower_expression())
+    towers = trained_towers(model, spec.train_vision)
+    in_towers = [name for name in linear_layers(model) if any(is_within(name, tower) for tower in towers)]
+    matrices = _bare_matrices(model) if towers else []
+    if matrices and conflict:
+        raise SpecError(
+            f"{conflict} cannot go with train_vision on this model, whose projector is not a linear layer. "
+            "Leave one out.",
+            conflict,
+        )
+    return Targets(
+        modules + in_towers,
+        _shortest_names(parameters, fused) + matrices or None,
+        parts.tower_expression(towers),
+    )
+
+
+def _bare_matrices(model: PreTrainedModel) -> list[str]:
+    """Return the projectors' weights that belong to no linear layer, as Gemma 3's does not."""
+    return [
+        f"{projector}.{name}"
+        for projector in projector_names(model)
+        for name, parameter in model.get_submodule(projector).named_parameters(recurse=False)
+        if parameter.ndim == 2
+    ]
 
 
 def _named_targets(
@@ -141,6 +165,7 @@ def notes_on_ignored_names(spec: Spec, model: PreTrainedModel) -> list[str]:
         ignored.append("train_biases")
     return notes + [
         f"{setting} has no effect: it matches only vision or audio modules, which text never reaches."
+        + " train_vision trains those that read pictures." * bool(family_of(model.config).vision)
         for setting in ignored
     ]
 

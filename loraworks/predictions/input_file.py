@@ -3,10 +3,12 @@
 import codecs
 from collections.abc import Callable, Iterator
 
+from loraworks.data.readers.picture_files import PictureFiles
 from loraworks.data.readers.rows import ReadOptions, Row, RowError, RowStats
 from loraworks.data.readers.sources import Source
 from loraworks.data.records.columns import computed_column, find_column
 from loraworks.data.records.detection import listed_columns, matches_by_shape
+from loraworks.data.records.pictures import PictureReader
 from loraworks.data.records.reader import take_first_rows
 from loraworks.data.records.record import Message, Record, content_key
 from loraworks.data.records.row_converter import RowConverter
@@ -46,7 +48,10 @@ class InputFile:
         )
         self._shapes = input_shapes(run)
         labels = [head.column for head in spec.heads if isinstance(head.column, str)]
-        self._converter = RowConverter(spec, input_columns(run, options.columns), labels, [], self._shapes)
+        pictures = PictureReader(PictureFiles(source, options.encoding))
+        columns = input_columns(run, options.columns)
+        self._converter = RowConverter(spec, columns, labels, [], self._shapes, pictures)
+        self._converter.finds_picture_columns = run.reads_pictures  # to any other model, they are only cells
         if not (first_rows := take_first_rows(iter(self))):
             raise DataError(f"{source.name} is empty: it has no rows. Check that it was saved whole.")
         try:
@@ -77,7 +82,7 @@ class InputFile:
         if isinstance(row.fields, RowError):
             raise row.fields
         try:
-            record = self._converter.convert(row.fields).record
+            record = self._converter.convert(row.fields, row.file).record
             content_key(record)
         except SkipRow:
             raise RowError("the text is empty.") from None

@@ -12,6 +12,7 @@ from loraworks.data.tokens.tokenizing import resolve_lengths
 from loraworks.devices.selection import PRECISIONS, choose_precision
 from loraworks.errors import ModelError, SpecError
 from loraworks.formats import outputs
+from loraworks.hub.families import family_of
 from loraworks.hub.fingerprint import current_version
 from loraworks.hub.pinning import pin_base
 from loraworks.hub.quantization import stored_quantization, with_stored_quantization
@@ -80,7 +81,12 @@ def base_model(spec: Spec) -> PredictingModel:
 
     settings = spec.model_dump_json(include=set(BaseModelSettings.model_fields) - {"device"})
     return PredictingModel(
-        run=TrainedRun(chat=chat, system_prompt=spec.system_prompt, heads=[]),
+        run=TrainedRun(
+            chat=chat,
+            system_prompt=spec.system_prompt,
+            heads=[],
+            reads_pictures=chat and bool(family_of(vocabulary.config).vision),
+        ),
         spec=spec,
         digest=f"{settings} {current_version(spec.base_reference).model_dump_json()} {vocabulary.digest()}",
         vocabulary=lambda: vocabulary,

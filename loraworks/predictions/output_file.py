@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from loraworks.data.readers.rows import Row, RowError
+from loraworks.data.records.pictures import with_data_urls
 from loraworks.data.records.reader import LISTED_FAULTS
 from loraworks.predictions import new_columns, writers
 from loraworks.predictions.input_file import InputFile, prompt_of
@@ -74,7 +75,7 @@ def _conversation(file: InputFile, row: Row, values: Values) -> Values:
         answer["reasoning_content"] = reasoning
     others = {"tools": record.tools, "chat_template_kwargs": record.chat_template_kwargs}
     return {
-        "messages": [*prompt_of(record), answer],
+        "messages": [*prompt_of(with_data_urls(record)), answer],
         **{name: value for name, value in others.items() if value},
         new_columns.FINISH_REASON: values[new_columns.FINISH_REASON],
     }

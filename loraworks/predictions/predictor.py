@@ -11,7 +11,7 @@ from loraworks.data.records.prediction_inputs import read_to_the_end
 from loraworks.data.records.record import Record, Tools
 from loraworks.data.rendering.responses import Generation, ResponseFormat
 from loraworks.data.tokens.examples import Example
-from loraworks.data.tokens.tokenizing import RecordTokenizer
+from loraworks.data.tokens.tokenizing import Prompt, RecordTokenizer
 from loraworks.errors import encodable
 from loraworks.inference.groups import in_groups
 from loraworks.inference.text_model import TextModel
@@ -31,12 +31,12 @@ class _Pending:
 
     values: Values = field(default_factory=dict)
     example: Example | None = None  # for the heads
-    prompt: list[int] = field(default_factory=list)  # to generate from
+    prompt: Prompt = field(default_factory=lambda: Prompt([]))  # to generate from
     tools: Tools = None
 
     @property
     def tokens(self) -> int:
-        return len(self.example.ids) if self.example else len(self.prompt)
+        return len(self.example.ids) if self.example else len(self.prompt.ids)
 
 
 class Predictor:
@@ -55,7 +55,7 @@ class Predictor:
         """Yield the values of every row, a group at a time. Starting after any group gives the same rest."""
         for group in in_groups((self._tokenize(file, row) for row in rows), lambda each: each.tokens):
             self._run_heads([each for each in group if each.example])
-            self._generate([each for each in group if each.prompt])
+            self._generate([each for each in group if each.prompt.ids])
             yield [each.values for each in group]
 
     def _tokenize(self, file: InputFile, row: Row) -> _Pending:
@@ -74,15 +74,15 @@ class Predictor:
             return _Pending({new_columns.ERROR: encodable(f"{row.place}: {error}")})
         return pending
 
-    def _prompt(self, record: Record) -> list[int]:
+    def _prompt(self, record: Record) -> Prompt:
         if not (turns := prompt_of(record)):
             raise RowError("it has no prompt to generate from.")
-        ids = self._tokenizer.prompt(turns, self._chat, record.tools, record.chat_template_kwargs)
-        if not 0 < len(ids) <= self._longest_prompt:
+        prompt = self._tokenizer.prompt(turns, self._chat, record.tools, record.chat_template_kwargs)
+        if not 0 < (tokens := len(prompt.ids)) <= self._longest_prompt:
             raise RowError(
-                f"its prompt has {len(ids):,} tokens, where 1 to {self._longest_prompt:,} fit. Shorten it."
+                f"its prompt has {tokens:,} tokens, where 1 to {self._longest_prompt:,} fit. Shorten it."
             )
-        return ids
+        return prompt
 
     def _run_heads(self, rows: Sequence[_Pending]) -> None:
         examples = [row.example for row in rows if row.example]
@@ -94,7 +94,7 @@ class Predictor:
                     row.values[column] = [word[key] for word in found] if by_word else found[key]
 
     def _generate(self, rows: Sequence[_Pending]) -> None:
-        rows = sorted(rows, key=lambda row: len(row.prompt))  # for less padding
+        rows = sorted(rows, key=lambda row: len(row.prompt.ids))  # for less padding
         prompts = [row.prompt for row in rows]
         generations = self._model.generate(prompts, self._options.max_new_tokens) if rows else []
         for row, generation in zip(rows, generations, strict=True):
@@ -102,7 +102,7 @@ class Predictor:
 
     def _answer(self, row: _Pending, generation: Generation) -> Values:
         """Return the answer as training reads one: a text, or a list of one message if it calls tools."""
-        response = self._markup.parse(row.prompt, generation, row.tools)
+        response = self._markup.parse(row.prompt.ids, generation, row.tools)
         text = response.answer.strip() if self._chat else response.answer
         calls = [
             {

@@ -21,6 +21,7 @@ class TrainedRun(BaseModel):
     system_prompt: str | None
     heads: list[_StoredHead]
     inputs: TrainedInputs = TrainedInputs()
+    reads_pictures: bool = False
 
     @classmethod
     def read(cls, description: Path) -> Self:

@@ -36,6 +36,9 @@ class Columns(SettingsGroup):
     """The reasoning that leads to the answer."""
     messages: _Source | None = None
     """A whole conversation, as a list of messages."""
+    images: Column | None = None
+    """A row's picture or list of pictures, for a [model that sees](vision.md). In another part's template,
+    this column stands for its pictures."""
     tools: _Source | None = None
     """The definitions of the tools that a conversation may call."""
     text: _Source | None = None

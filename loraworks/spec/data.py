@@ -33,7 +33,9 @@ from loraworks.spec.objectives import OBJECTIVES, ObjectiveName, Rows, objective
 from loraworks.spec.tags import Tag
 from loraworks.spec.template_kwargs import TemplateKwargs
 
-PROMPT_COLUMNS = set("prompt input passage choices system history messages tools train_if skip_if".split())
+PROMPT_COLUMNS = set(
+    "prompt input passage choices system history messages images tools train_if skip_if".split()
+)
 
 
 class Filter(SettingsGroup):
@@ -207,6 +209,9 @@ class DataSpec(SettingsGroup):
     """What happens to a conversation that is longer than `max_seq_length`."""
     block_size: Annotated[AutoCount, Tag.DECODER] = "auto"
     """Plain text is cut into blocks of this many tokens. `auto` is 1,024, or `max_seq_length` if less."""
+    max_image_pixels: Annotated[Count | None, Tag.DECODER] = None
+    """A picture in a conversation is scaled down to about this many pixels at most, which bounds its tokens.
+    By default, the [model's processor decides](vision.md#the-size-of-a-picture)."""
     objective: Annotated[ObjectiveName, Tag.TEXT] = "auto"
     """What the model learns from the data. `auto` is `grpo` if there is a `grader`, `distill` if there is a
     `teacher_model`, `dpo` for preference pairs, `kto` for answers with a true-or-false label, and otherwise

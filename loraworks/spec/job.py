@@ -106,6 +106,11 @@ class Spec(ImageSpec):
         list[ModuleName], Field(max_length=1000), Tag.TEXT | Tag.LORA_ONLY | Tag.ADAPTER_SHAPE | Tag.NO_FSDP
     ] = []
     """Modules that are trained in full and saved with the adapter, such as `[lm_head, norm]`."""
+    train_vision: Annotated[
+        Literal["projector"] | bool, expect('true, false or "projector"'), Tag.DECODER | Tag.NO_FSDP
+    ] = False
+    """Also train the parts of a [model that read pictures](vision.md#training-the-vision-tower): `projector`
+    for the projector, or `true` for the projector and the vision tower."""
     initial_adapter: Annotated[Name | None, Tag.TEXT | Tag.LORA_ONLY | Tag.PER_MACHINE] = None
     """An adapter to continue training, as a PEFT folder or a run's output folder. The job takes its rank and
     target modules."""

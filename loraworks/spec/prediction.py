@@ -36,6 +36,7 @@ class BaseModelSettings(SettingsGroup):
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     system_prompt: Text | None = None
     chat_template_kwargs: TemplateKwargs = Field(default_factory=dict)
+    max_image_pixels: Count | None = None
 
     @field_validator("mixed_precision", mode="before")
     @classmethod

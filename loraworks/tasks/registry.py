@@ -9,7 +9,7 @@ from loraworks.data.readers.sources import Uploads
 from loraworks.formats.checkpoint import RunIdentity
 from loraworks.formats.provenance import Origin
 from loraworks.hub.fingerprint import current_version
-from loraworks.hub.modality import is_diffusion, require_image_packages
+from loraworks.hub.modality import is_diffusion, require_diffusers
 from loraworks.hub.pinning import pin_base
 from loraworks.hub.references import check_revision
 from loraworks.hub.teacher import pin_teacher, teacher_as_base
@@ -51,7 +51,7 @@ def task_workload(spec: Spec, uploads: Uploads, dtype: torch.dtype) -> Workload:
 
 def _diffusion_builder(spec: Spec, uploads: Uploads, *, to_train: bool) -> Any:
     """Return a `DiffusionTaskBuilder`. It is imported only here, since diffusers is optional."""
-    require_image_packages("diffusers", "PIL")
+    require_diffusers()
     import_bitsandbytes()  # before diffusers does
     from loraworks.tasks.diffusion.builder import DiffusionTaskBuilder
 

@@ -93,7 +93,9 @@ def test_the_template_and_the_system_prompt_are_those_of_training(cache, setting
     ]:
         loaded = cache.get(variant(source, name))
         assert (
-            loaded.vocabulary.tokenizer.decode(loaded.prompt(messages)).removeprefix("<s>").startswith(start)
+            loaded.vocabulary.tokenizer.decode(loaded.prompt(messages).ids)
+            .removeprefix("<s>")
+            .startswith(start)
         )
     assert ask(cache, source, other)[0] == greedy(source.base_model, source.export, other)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from loraworks.data.tokens.tokenizing import Prompt
 from loraworks.hub.vocabulary import Vocabulary
 from loraworks.inference.text_model import TextModel
 from loraworks.ipc.progress import ProgressReporter, Stopped
@@ -18,5 +19,5 @@ def test_a_job_can_be_stopped_in_the_middle_of_a_long_answer():
     with passes_of(base) as passes:
         model.on_batch = ProgressReporter(lambda _: "cancel" if len(passes) >= 3 else None).update
         with pytest.raises(Stopped):
-            model.generate([prompt(4)], 100)
+            model.generate([Prompt(prompt(4))], 100)
     assert len(passes) == 3

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-Size = tuple[int, int]  # width, height
+from loraworks.data.readers.pixels import Size
 
 
 def bucket_sizes(resolution: int, multiple: int, max_aspect_ratio: float) -> list[Size]:

@@ -1,24 +1,21 @@
 """Uniform access to the files of a folder or a zip. Nothing is unpacked to disk."""
 
-import io
 import re
-import unicodedata
 import zipfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO
 
 from loraworks.data import limits
 from loraworks.data.readers.folders import check_file_count
 from loraworks.data.readers.formats import check_members, damage_reported
+from loraworks.data.readers.picture_files import composed, member_name
 from loraworks.data.readers.rows import RowError, check_unpacked
 from loraworks.data.readers.sources import FileSource, Source
 from loraworks.errors import DataError
-from loraworks.system.encodings import detect_encoding
 from loraworks.system.sizes import format_size
 
-_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp")
 _UNSUPPORTED = (".avif", ".bmp", ".gif", ".heic", ".heif", ".jxl", ".psd", ".tif", ".tiff")
 _TABLE = re.compile(r"(?<!metadata)\.(jsonl|csv|tsv|parquet|xlsx)$|^xl/workbook", re.IGNORECASE)
 _CLASS_FOLDER = re.compile(
@@ -26,7 +23,6 @@ _CLASS_FOLDER = re.compile(
 )
 _KOHYA_IMAGES = re.compile(r"((?:[^/]+/)?)img/\d+_")
 _SYSTEM_FILES = re.compile(r"(^|/)(\.|__MACOSX/|(thumbs\.db|desktop\.ini)$)", re.IGNORECASE)
-_UTF8_NAME = 0x800  # among a zip member's flags
 
 _Opener = Callable[[], IO[bytes]]
 
@@ -49,12 +45,10 @@ class ImageCollection:
             )
         check_file_count(self.name, len(found))
         self._openers = {
-            _normalised(name): each
-            for name, each in found.items()
-            if not _SYSTEM_FILES.search(_normalised(name))
+            composed(name): each for name, each in found.items() if not _SYSTEM_FILES.search(composed(name))
         }
         self.names = sorted(self._openers)
-        self.images = [name for name in self.names if name.lower().endswith(_SUFFIXES)]
+        self.images = [name for name in self.names if name.lower().endswith(limits.PICTURE_SUFFIXES)]
         self.unsupported = [name for name in self.names if name.lower().endswith(_UNSUPPORTED)]
         self.other_tables = [name for name in self.names if _TABLE.search(name)]
         # A kohya project keeps class images in `reg/`, and its samples in `model/`, beside those in `img/`.
@@ -72,7 +66,7 @@ class ImageCollection:
     def _members(self, path: Path, encoding: str | None) -> dict[str, _Opener]:
         with damage_reported(self.name):
             archive = zipfile.ZipFile(path)
-        members = {_member_name(info, encoding).replace("\\", "/"): info for info in archive.infolist()}
+        members = {member_name(info, encoding): info for info in archive.infolist()}
         members = {name: info for name, info in members.items() if not name.endswith("/")}
         check_members(self.name, members)
         check_unpacked(self.name, sum(info.file_size for info in members.values()), path.stat().st_size)
@@ -91,17 +85,3 @@ class ImageCollection:
 
 def _opened(path: Path) -> IO[bytes]:
     return path.open("rb")
-
-
-def _member_name(info: zipfile.ZipInfo, encoding: str | None) -> str:
-    """Decode a zip member's name, which macOS stores as unmarked UTF-8 and Windows in its code page."""
-    if info.flag_bits & _UTF8_NAME or info.filename.isascii():
-        return info.filename
-    stored = info.filename.encode("cp437")
-    code_page = encoding or "cp437"
-    return stored.decode(detect_encoding(io.BytesIO(stored), code_page) or code_page, "replace")
-
-
-def _normalised(name: str) -> str:
-    """Return a path in Unicode's composed form, since macOS stores an accent as a separate character."""
-    return unicodedata.normalize("NFC", str(PurePosixPath(name))).encode(errors="backslashreplace").decode()

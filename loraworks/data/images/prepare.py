@@ -10,8 +10,8 @@ from PIL import Image
 
 from loraworks.data.images.buckets import ImageCrop, Size, bucket_sizes
 from loraworks.data.images.collection import ImageCollection
-from loraworks.data.images.pixels import load_cropped, upright_size
 from loraworks.data.images.reader import CaptionedImage, ImageReader, image_readers
+from loraworks.data.readers.pixels import load_cropped, upright_size
 from loraworks.data.readers.sources import Uploads
 from loraworks.data.sampling.held_out import held_out_mask
 from loraworks.errors import DataError
@@ -36,7 +36,8 @@ class TrainingImage:
     def pixels(self, crop: ImageCrop | None = None) -> Image.Image:
         if _digest(content := self.collection.read(self.name)) != self.digest:
             raise DataError(f"{self.place} changed while it was being read. Start the job again.")
-        return load_cropped(content, crop or self.crop)
+        crop = crop or self.crop
+        return load_cropped(content, crop.scaled, crop.corner(), crop.bucket)
 
 
 @dataclass(frozen=True)

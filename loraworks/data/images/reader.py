@@ -11,7 +11,6 @@ from loraworks.data.readers.rows import RowError, RowStats
 from loraworks.data.readers.sources import Uploads, find_source
 from loraworks.data.records.reader import LISTED_FAULTS
 from loraworks.errors import DataError, encodable
-from loraworks.hub.modality import require_image_packages
 from loraworks.spec import Dataset, ImageSpec
 
 T = TypeVar("T")
@@ -127,8 +126,7 @@ def has_images(spec: ImageSpec, uploads: Uploads, without: Container[str | None]
 
 def check_images(spec: ImageSpec, uploads: Uploads, seconds: float, without: Container[str | None]) -> None:
     """Check every caption, and as many image headers as can be read in the given time."""
-    require_image_packages("PIL")
-    from loraworks.data.images.pixels import check_header
+    from loraworks.data.readers.pixels import check_header
 
     deadline = time.monotonic() + seconds
     for reader in image_readers(spec, uploads, without):

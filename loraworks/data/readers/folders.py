@@ -37,7 +37,13 @@ def check_file_count(container: str, files: int) -> None:
 
 def choose_files(container: str, names: Sequence[str], stats: RowStats) -> list[str]:
     """Return the data files among those of a folder or an archive, sorted by name."""
-    check_file_count(container, len(names))
+    pictures = {name for name in names if name.lower().endswith(limits.PICTURE_SUFFIXES)}
+    check_file_count(container, len(names) - len(pictures))
+    if len(pictures) > limits.PICTURE_FILES:
+        raise DataError(
+            f"{container} holds more than the limit of {limits.PICTURE_FILES:,} pictures. Split it into "
+            "several datasets, or put the pictures into Parquet files."
+        )
     visible = [
         name
         for name in sorted(names)
@@ -57,7 +63,8 @@ def choose_files(container: str, names: Sequence[str], stats: RowStats) -> list[
                 f"{container}: {len(texts)} text file(s) are trained on together with its other data: "
                 f"{', '.join(texts[:5])}. Move any that are only notes out of it."
             )
-    if skipped := sorted({*visible} - {*chosen}):
+    stats.picture_files = len(pictures.intersection(visible))
+    if skipped := sorted({*visible} - {*chosen} - pictures):
         stats.note(
             f"{container}: {len(skipped)} file(s) are not data, and were not read: {', '.join(skipped[:5])}."
         )

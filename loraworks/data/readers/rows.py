@@ -55,6 +55,7 @@ class RowStats:
     notes: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)  # of the first row
     labels: dict[str, Counter[str]] = field(default_factory=dict)  # by head
+    picture_files: int = 0  # in its folder or zip
 
     def note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < 100:

@@ -26,6 +26,7 @@ Uploads = Mapping[str, tuple[str, str]]
 class FileSource:
     name: str
     path: Path
+    is_upload: bool = False  # if so, the files beside it are not its own
 
     def names(self) -> list[str]:
         """List a folder's files by relative path, stopping soon after the limit on their number."""
@@ -34,7 +35,7 @@ class FileSource:
             folders[:] = [folder for folder in folders if not folder.startswith(".")]
             paths = [Path(parent, file) for file in files]
             names += [path.relative_to(self.path).as_posix() for path in paths if path.is_file()]
-            if len(names) > limits.FILES:
+            if len(names) > limits.FILES + limits.PICTURE_FILES:
                 break
         return names
 
@@ -111,7 +112,7 @@ def _find_source(dataset: Dataset, uploads: Uploads) -> Source:
                 "dataset_id",
             )
         stored, name = uploads[dataset.id]
-        return _file_source(dataset, Path(stored), name)
+        return _file_source(dataset, Path(stored), name, is_upload=True)
     given = str(dataset.path or dataset.name)
     here = uploads[given][0] if given in uploads else given
     path = Path(os.path.expanduser(here)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
@@ -134,10 +135,10 @@ def _find_source(dataset: Dataset, uploads: Uploads) -> Source:
         return LibrarySource(path.name, str(path), True, None, dataset.split)
     if path.is_dir() and dataset.name:
         return LibrarySource(path.name, str(path), False, dataset.config, dataset.split)
-    return _file_source(dataset, path, path.name)
+    return _file_source(dataset, path, path.name, is_upload=given in uploads)
 
 
-def _file_source(dataset: Dataset, path: Path, name: str) -> FileSource:
+def _file_source(dataset: Dataset, path: Path, name: str, is_upload: bool) -> FileSource:
     if dataset.config or dataset.split:
         param = "dataset_config" if dataset.config else "dataset_split"
         raise SpecError(
@@ -145,7 +146,7 @@ def _file_source(dataset: Dataset, path: Path, name: str) -> FileSource:
         )
     if not (path.is_file() or path.is_dir()):
         raise DataError(f"{name} is neither a file nor a folder. Save the data to a file first.")
-    return FileSource(name, path)
+    return FileSource(name, path, is_upload)
 
 
 def _digest(paths: list[Path], labels: list[str]) -> str:

@@ -6,12 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loraworks.data.readers.rows import RowError
-from loraworks.data.records.record import Message
+from loraworks.data.records.record import PICTURE, Message
 from loraworks.data.records.tools import read_calls
 from loraworks.data.records.unused_fields import UnusedFields, first_key
-from loraworks.data.records.values import as_text
+from loraworks.data.records.values import as_text, is_blank
 
 Part = dict[str, Any]
+
+# Where OpenAI, Anthropic, Gemini, Bedrock, transformers and `datasets` put a picture in an object.
+_PICTURE_KEYS = (
+    *("bytes", "data", "base64", "image_url", "image", "source", "inlineData", "inline_data"),
+    *("url", "path", "value", "file_id"),
+)
 
 
 @dataclass
@@ -22,6 +28,12 @@ class Content:
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     replies: list[Message] = field(default_factory=list)  # tools' replies, each a message of its own
+    pictures: list[Any] = field(default_factory=list)  # as `picture_in` gives them
+
+    def only_text(self, what: str) -> str:
+        if self.pictures:
+            raise RowError(f"{what} has a picture, which only a user's turn can have. Move it to one.")
+        return self.text
 
 
 def read_content(value: Any, what: str, unused: UnusedFields) -> Content:
@@ -36,12 +48,16 @@ def read_content(value: Any, what: str, unused: UnusedFields) -> Content:
         kind = part.get("type") or first_key(part, _PART_READERS) or next(iter(part), "text")
         if not isinstance(kind, str) or kind not in _PART_READERS:
             raise RowError(
-                f"{what} has a part of type {str(kind)[:40]}, which is not supported. Only text, reasoning "
-                "and tool calls are trained."
+                f"{what} has a part of type {str(kind)[:40]}, which is not supported. Only text, pictures, "
+                "reasoning and tool calls are read."
             )
         # Gemini and Bedrock put a part's fields under its type, and LlamaFactory under "value".
         key = first_key(part, (kind, "value"))
-        if key and _PART_READERS[kind] is not _text and (isinstance(part[key], dict) or "call" in kind):
+        if (
+            key
+            and _PART_READERS[kind] not in (_text, _picture)
+            and (isinstance(part[key], dict) or "call" in kind)
+        ):
             unused.add_others(part, ("type", key))
             _PART_READERS[kind](part[key], content, what, unused.inside(key))
         else:
@@ -72,6 +88,21 @@ def _reasoning(part: Part, content: Content, what: str, unused: UnusedFields) ->
     content.reasoning += _text_of(part, ("thinking", "reasoning", "text", "value"), what, unused)
 
 
+def picture_in(value: Any) -> Any:
+    """Return the bytes or the text that give the picture in a content part or a cell, or None."""
+    while isinstance(value, dict):
+        value = value[key] if (key := first_key(value, _PICTURE_KEYS)) else None
+    return None if is_blank(value) else value
+
+
+def _picture(part: Part, content: Content, what: str, unused: UnusedFields) -> None:
+    for inner in (part, part.get("image_url")):
+        if isinstance(inner, dict) and inner.get("detail") not in (None, "auto"):
+            unused.add("detail")  # max_image_pixels decides that for all pictures
+    content.text += PICTURE
+    content.pictures.append(picture_in(part))
+
+
 def _call(part: Any, content: Content, what: str, unused: UnusedFields) -> None:
     content.calls += read_calls(part, what, unused)
 
@@ -96,7 +127,7 @@ def _reply(part: Part, content: Content, what: str, unused: UnusedFields) -> Non
 def reply_text(result: Any, what: str, unused: UnusedFields) -> str:
     """Return a tool's reply as text. It may be a text, a list of parts, or any other JSON value."""
     if isinstance(result, list) and _are_parts(result):
-        return read_content(result, what, unused).text
+        return read_content(result, what, unused).only_text(what)
     return _json_text(result, what) if isinstance(result, list | dict) else as_text(result, what)
 
 
@@ -134,6 +165,7 @@ _PART_READERS: dict[str, Callable[[Part, Content, str, UnusedFields], None]] = {
     **dict.fromkeys(("tool_use", "toolUse", "tool_call", "functionCall", "function_call"), _call),
     **dict.fromkeys(("tool_result", "toolResult", "tool_response", "function_call_output"), _reply),
     **dict.fromkeys(("functionResponse", "function_response"), _reply),
+    **dict.fromkeys(("image_url", "image", "input_image", "inlineData", "inline_data"), _picture),
     "json": _json,
     "cachePoint": _cache_point,
 }

@@ -147,7 +147,9 @@ def _add_message(
     if role == "assistant" and content.replies:
         raise RowError(f"{what} has a tool's reply inside an assistant turn. Give the reply its own turn.")
 
-    message: Message = {"role": role, "content": content.text}
+    message: Message = {"role": role, "content": content.text if role == "user" else content.only_text(what)}
+    if content.pictures:
+        message["pictures"] = content.pictures
     rest = {key: value for key, value in item.items() if key not in (role_key, content_key)}
     for key in [key for key in rest if unused.ignores(key)]:
         unused.add(key, rest.pop(key))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from loraworks.data.readers.rows import RowError
+from loraworks.data.records.pictures import PictureReader, with_pictures
 from loraworks.data.records.record import Record
 from loraworks.data.records.shapes import conversation, sentence_pair
 from loraworks.data.records.shapes.shape import RowParts
@@ -32,4 +33,4 @@ def input_record(given: Any, spec: DataSpec, chat: bool) -> Record:
     if isinstance(given, str) and not chat:
         return Record(text=given)
     messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    return conversation.build(RowParts({"messages": messages}, spec))
+    return with_pictures(conversation.build(RowParts({"messages": messages}, spec)), PictureReader().read)

@@ -81,8 +81,9 @@ def _question(finding: Finding) -> str:
     match finding.concern:
         case Concern.MEDIA:
             return (
-                "holds pictures or other media. Only text is trained, so they would be missing from the "
-                "examples. Remove the rows that depend on them."
+                "holds pictures or other media that would be missing from the examples. Sound and video are "
+                f"not read. Pictures need a prompt and an answer: set columns.images={path}, columns.prompt "
+                "and columns.completion."
             )
         case Concern.ARGUMENTS:
             return 'may hold the arguments of a tool call that has none. If so, rename it to "arguments".'

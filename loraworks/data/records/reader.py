@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+from loraworks.data.readers.picture_files import PictureFiles
 from loraworks.data.readers.rows import ReadOptions, Row, RowError, RowStats
 from loraworks.data.readers.sources import Source, Uploads, find_source
 from loraworks.data.records.accounting import UnusedFieldChecker
@@ -16,6 +17,7 @@ from loraworks.data.records.detection import listed_columns
 from loraworks.data.records.feedback import BAD, GOOD, NO_FEEDBACK, FeedbackReader
 from loraworks.data.records.items import column_text, value_at
 from loraworks.data.records.labels import LabelReader, resolve_heads
+from loraworks.data.records.pictures import PictureReader
 from loraworks.data.records.quality import QualityFilter
 from loraworks.data.records.record import Record, content_key
 from loraworks.data.records.row_converter import ConvertedRow, RowConverter
@@ -68,12 +70,15 @@ class RecordReader:
         self._score_column = spec.filter.score_column if spec.filter else None
         self._difficulty_column = spec.curriculum.difficulty_column if spec.curriculum else None
         self._labels = [LabelReader(head, any_label) for head in spec.heads]
+        self.picture_files = PictureFiles(source, spec.encoding)
+        self.pictures = PictureReader(self.picture_files)
         self._converter = RowConverter(
             spec,
             dataset.columns or spec.columns,
             [*(head.column for head in spec.heads), *filter(None, [extra])],
             [*filter(None, [self._score_column, self._difficulty_column]), *harmless],
             prompt.SHAPES if spec.reads_prompts() else SHAPES,
+            self.pictures,
         )
         self._unused_fields = UnusedFieldChecker(spec, self._converter.given, self._converter.used_paths)
         self._feedback = FeedbackReader(spec, self._converter)
@@ -84,6 +89,7 @@ class RecordReader:
     def __iter__(self) -> Iterator[Record]:
         converter, stats = self._converter, self.stats
         markers = transcript_markers(self._spec)
+        converter.finds_picture_columns = not self.as_first_release
         options = ReadOptions(
             stats, converter.header_strength, converter.by_position, self._spec.encoding, markers
         )
@@ -190,6 +196,8 @@ class RecordReader:
         # These bypass the limit on notes, because the report must account for every field and setting.
         if unused := self._unused_fields.note():
             stats.notes.append(f"{name}: {unused}")
+        if (unnamed := stats.picture_files - sum(map(bool, self.pictures.digests.values()))) > 0:
+            stats.notes.append(f"{name}: {unnamed:,} picture(s) are named by no row, and were not read.")
         stats.notes += self._notes_on_unused_settings()
 
     def _notes_on_unused_settings(self) -> Iterator[str]:
@@ -213,7 +221,7 @@ class RecordReader:
     def _record(self, row: Row, index: int) -> Record:
         if isinstance(row.fields, RowError):
             raise row.fields
-        converted = self._converter.convert(row.fields)
+        converted = self._converter.convert(row.fields, row.file)
         record, stats = converted.record, self.stats
         record.row, record.place, record.continues = index, row.place, row.continues
         try:

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 IGNORED = -100  # the label of a token that is not trained, as in transformers
+PICTURE = "\ufdd0"  # stands for a picture in a turn's text. Unicode keeps it for a program's own use.
 
 # A message in OpenAI's format. It has `role` and `content`, and may have `reasoning_content`,
-# `tool_calls`, `tool_call_id`, `name` and `weight`.
+# `tool_calls`, `tool_call_id`, `name`, `weight` and `pictures`.
 Message = dict[str, Any]
 # The tools that a conversation may call, each as `{"type": "function", "function": its schema}`.
 Tools = list[dict[str, Any]] | None
@@ -17,6 +19,15 @@ _CONTENT_FIELDS = (
     *("messages", "tools", "chosen", "rejected", "label", "chat_template_kwargs"),
     *("text", "text_pair", "trained_spans", "input_ids", "labels", "targets"),
 )
+
+
+@dataclass(frozen=True)
+class PictureFile:
+    """A picture that has not been decoded. Two with the same content are equal."""
+
+    name: str = field(compare=False)  # as a message calls it: `picture 2`, or `the picture "a.png"`
+    digest: str
+    read: Callable[[], bytes] = field(compare=False)
 
 
 class CalledFunction(dict[str, Any]):
@@ -62,6 +73,9 @@ class Record:
         """Return all its messages, including both sides of a preference pair."""
         return [*(self.messages or ()), *(self.chosen or ()), *(self.rejected or ())]
 
+    def pictures(self) -> list[PictureFile]:
+        return [picture for message in self.messages or () for picture in message.get("pictures", ())]
+
     def prompt_turns(self) -> list[Message]:
         """Return the messages before the last answer, or all of them if they do not end in one."""
         messages = self.messages or []
@@ -96,5 +110,6 @@ def content_key(record: Record) -> int:
     """
     if record.tools:
         json.dumps(record.tools, ensure_ascii=False).encode()
-    words = " ".join(" \0 ".join(record.texts()).casefold().split())
+    texts = [*record.texts(), *(picture.digest for picture in record.pictures())]
+    words = " ".join(" \0 ".join(texts).casefold().split())
     return int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest())

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from loraworks.data.readers.rows import Row, RowError
@@ -18,6 +18,12 @@ from loraworks.data.records.columns import (
     without_indexes,
 )
 from loraworks.data.records.detection import Match, listed_columns, matches_by_shape, why_unclear
+from loraworks.data.records.picture_columns import has_picture_column, pictures_in_cell, take_pictures
+from loraworks.data.records.pictures import (
+    MARKER,
+    PictureReader,
+    with_pictures,
+)
 from loraworks.data.records.record import Record
 from loraworks.data.records.shapes import prompt
 from loraworks.data.records.shapes.shape import NestedShape, RowParts, Shape, SkipRow
@@ -66,13 +72,22 @@ class RowConverter:
         labels: Sequence[Reference],
         others: Sequence[Reference],
         shapes: Sequence[Shape] = SHAPES,
+        pictures: PictureReader | None = None,
     ) -> None:
         """`labels` and `others` are the columns that other settings read. No shape may guess at `labels`."""
         self._spec, self._shapes = spec, shapes
         self.given: dict[str, Reference] = columns.model_dump(exclude_none=True) if columns else {}
         self._flags = {name: self.given.pop(name) for name in _FLAG_SETTINGS if name in self.given}
         self.label_column = self.given.pop("label", None)
-        self._labels = [*labels, *self._flags.values(), *filter(None, [self.label_column])]
+        self._picture_column = self.given.pop("images", None)
+        self._labels = [
+            *labels,
+            *self._flags.values(),
+            *filter(None, [self.label_column, self._picture_column]),
+        ]
+        self._pictures = pictures or PictureReader()
+        self.finds_picture_columns = True  # if not, only the one in `columns.images` is read
+        self._lists_pictures = self._picture_column is not None
         self._others = others
         self._references = [*self.given.values(), *self._labels, *others]
         self.by_position = any(map(is_position, [*self.given.values(), *labels]))
@@ -142,6 +157,11 @@ class RowConverter:
             return
         found = []
         for row, fields in rows:
+            ignored = self._layout(tuple(fields)).ignored
+            self._lists_pictures |= self.finds_picture_columns and has_picture_column(
+                {n: v for n, v in fields.items() if n not in ignored}
+            )
+            fields = self._without_pictures(fields)[0]
             layout = self._layout(tuple(fields))
             try:
                 found.append((row, layout, _matching(layout, _with_computed(layout, fields))))
@@ -155,10 +175,12 @@ class RowConverter:
                     encodable(f"{row.place}: {self._why_unclear(row, layout, matches)}"), "columns"
                 )
         label = {"label": self.label_column} if self.label_column else {}
+        label |= {"images": self._picture_column} if self._picture_column else {}
         for part, wanted in (self.given | self._flags | label).items() if found else ():
-            values = (
-                self.cell(_with_computed(layout, row.fields), wanted, MISSING) for row, layout, _ in found
+            cells = (
+                _with_computed(layout, self._without_pictures(row.fields)[0]) for row, layout, _ in found
             )
+            values = (self.cell(each, wanted, MISSING) for each in cells)
             # A flag may well be on a few rows only.
             if all(value is MISSING for value in values) and (
                 part not in self._flags or len(first_rows) < 100
@@ -193,9 +215,19 @@ class RowConverter:
         column = self._find(reference, tuple(fields))
         return default if column is None else fields[column]
 
-    def convert(self, own: Fields) -> ConvertedRow:
-        """Raises `RowError` for a bad row, and `SkipRow` for one that is dropped."""
-        layout = self._layout(tuple(own))
+    def _without_pictures(self, own: Any) -> tuple[Fields, list[Any]]:
+        """Return a row with a marker for each picture in the cell of `columns.images`, and those."""
+        if self._picture_column is None:
+            return own, []
+        if column := self._find(self._picture_column, tuple(own)):
+            pictures = pictures_in_cell(own[column])
+            return own | {column: MARKER * len(pictures)}, pictures
+        fields = _with_computed(self._layout(tuple(own)), own)
+        return own, pictures_in_cell(self.cell(fields, self._picture_column))
+
+    def convert(self, own: Fields, table: str = "") -> ConvertedRow:
+        """Raises `RowError` for a bad row, and `SkipRow` for one that is dropped. `table` is its file."""
+        layout, (own, pictures) = self._layout(tuple(own)), self._without_pictures(own)
         fields = _with_computed(layout, own)
         match = self._match(layout, own, fields)
         columns = match.columns
@@ -214,6 +246,13 @@ class RowConverter:
                 unused.append(UnusedField(columns[part], value))
         if len(own) > len(columns) or layout.computed:
             self._add_unused_columns(unused, layout, own, columns)
+        if pictures and record.messages is None:
+            raise RowError("it has pictures, which need a prompt and an answer. Name those in columns.")
+        if record.messages is not None:
+            guesses = self.finds_picture_columns and self._picture_column is None
+            pictures = take_pictures(unused) if guesses and unused else pictures
+            read = partial(self._pictures.read, table=table)
+            record = with_pictures(record, read, pictures, self._lists_pictures)
         return ConvertedRow(record, match, unused, row.notes, fields)
 
     def _match(self, layout: _Layout, own: Fields, fields: Fields) -> Match:

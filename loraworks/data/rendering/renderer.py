@@ -9,7 +9,8 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from loraworks.data.readers.rows import RowError
-from loraworks.data.records.record import Message, Tools
+from loraworks.data.records.pictures import as_parts
+from loraworks.data.records.record import Message, PictureFile, Tools
 from loraworks.data.rendering.alignment import (
     completion_after,
     lacks_reasoning,
@@ -20,6 +21,7 @@ from loraworks.data.rendering.differences import Differences
 from loraworks.data.rendering.dropped_text import check_completion, dropped_message_error
 from loraworks.data.rendering.reasoning import THINK
 from loraworks.data.rendering.templates import ChatTemplate
+from loraworks.errors import SpecError
 from loraworks.spec.template_kwargs import TemplateKwargs, check_template_kwargs
 
 Span = tuple[int, int]  # the start and the end of a range of characters, or later of tokens
@@ -33,6 +35,11 @@ class Rendered(NamedTuple):
     text: str
     spans: list[Span]
     side: int = 1  # -1 for the rejected answer of a preference pair
+    pictures: tuple[PictureFile, ...] = ()  # the text has the model's token for each
+
+
+class TemplateDropsPictures(SpecError):
+    """The chat template is one for text alone, as some models have beside their processor's."""
 
 
 class _WholeConversation(NamedTuple):
@@ -48,8 +55,14 @@ class Renderer:
     Unless `aligned`, turns are trained as the template renders them, which is what the first release did.
     """
 
-    def __init__(self, template: ChatTemplate, train_on: str, aligned: bool = True) -> None:
-        self.template, self.aligned = template, aligned
+    def __init__(
+        self,
+        template: ChatTemplate,
+        train_on: str,
+        aligned: bool = True,
+        picture_token: Callable[[], str] = str,
+    ) -> None:
+        self.template, self.aligned, self._picture_token = template, aligned, picture_token
         self.fallbacks_used: set[str] = set()
         self.differences = Differences()
         self.realigned = False  # whether alignment has changed any turn's text or tokens
@@ -75,20 +88,21 @@ class Renderer:
             raise RowError(error)
         if everything:
             text = self._whole_conversation(render, messages, (source, bool(tools), repr(kwargs)))
-            return [Rendered(text, [(0, len(text))])]
+            return [Rendered(text, [(0, len(text))], pictures=_pictures(messages))]
 
         chosen = trained[-1:] if self._train_on == "last_assistant" else trained
         turns = [self._turn(render, messages[: i + 1]) for i in chosen]
         whole = turns[-1].text
         if all(self._continues(whole, turn) for turn in turns[:-1]):
-            return [Rendered(whole, [turn.spans[0] for turn in turns])]
+            return [turns[-1]._replace(spans=[turn.spans[0] for turn in turns])]
         return turns
 
     def prompt(self, messages: list[Message], tools: Tools, kwargs: TemplateKwargs | None = None) -> Rendered:
         """Render a conversation with nothing to train, and end it in the generation prompt if one is due."""
         messages = list(map(_for_template, messages))
         _, render = self._prepare(messages, tools, kwargs)
-        return Rendered(render(messages, prompt=messages[-1]["role"] != "assistant"), [])
+        text = render(messages, prompt=messages[-1]["role"] != "assistant")
+        return Rendered(text, [], pictures=_pictures(messages))
 
     def _prepare(
         self, messages: list[Message], tools: Tools, kwargs: TemplateKwargs | None
@@ -97,7 +111,23 @@ class Renderer:
         fallbacks = self.template.fallbacks_for(messages, tools)
         self.fallbacks_used.update(fallbacks)
         source, variables = self.template.source(fallbacks), self._variables(kwargs) if kwargs else None
-        return source, partial(self.template.render, source, tools=tools, kwargs=variables)
+        render = partial(self.template.render, source, tools=tools, kwargs=variables)
+        return source, partial(self._with_pictures, render) if _pictures(messages) else render
+
+    def _with_pictures(self, render: _Render, messages: list[Message], **options: bool) -> str:
+        token = self._picture_token()
+        if not self.template.writes_picture(token):
+            raise TemplateDropsPictures(
+                f"The chat template does not write {token} for a picture, so the model would not see it. Set "
+                "chat_template to one that reads image parts, or leave that setting out.",
+                "chat_template",
+            )
+        text = render([as_parts(message, lambda _: {"type": "image"}) for message in messages], **options)
+        if (extra := text.count(token) - len(_pictures(messages))) > 0:
+            raise RowError(f"its text has {token}, which this model keeps for pictures. Remove it.")
+        if extra:
+            raise RowError("the chat template would drop some of its pictures.")
+        return text
 
     def _variables(self, kwargs: TemplateKwargs) -> TemplateKwargs:
         try:
@@ -130,7 +160,7 @@ class Renderer:
         end = len(text) - len(trailer) if text.endswith(trailer) else len(text.rstrip())
         if len(message) > 2 or message["content"].strip() not in text[start:end]:
             check_completion(message, text[start:end], len(messages))
-        return Rendered(text, [(start, end)])
+        return Rendered(text, [(start, end)], pictures=_pictures(messages))
 
     def _align(self, render: _Render, messages: list[Message], prompt: str, text: str) -> tuple[str, str]:
         """Return the prompt and the completion for a turn whose `text` does not continue `prompt` rightly."""
@@ -182,6 +212,10 @@ def trained_turns(messages: list[Message], first: int) -> list[int]:
     return [
         i for i, m in enumerate(messages) if i >= first and m["role"] == "assistant" and m.get("weight", 1)
     ]
+
+
+def _pictures(messages: list[Message]) -> tuple[PictureFile, ...]:
+    return tuple(picture for message in messages for picture in message.get("pictures", ()))
 
 
 def _may_reason(message: Message) -> bool:

@@ -65,7 +65,8 @@ class ResponseFormat:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of `ids` with its special tokens, which are part of the markup."""
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        text = [token for token in ids if token >= 0]  # the others are a picture's
+        return self._tokenizer.decode(text, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def without_special_tokens(self, text: str) -> str:
         return self._special.sub("", text)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from jinja2 import meta
@@ -47,6 +47,7 @@ class ChatTemplate:
         self._tokenizer, self._special_tokens = tokenizer, dict(tokenizer.special_tokens_map)
         self._budget = RenderBudget()
         self._contexts: dict[str, dict[str, Any]] = {}
+        self.writes_picture = cache(self._writes_picture)
         self._original = supplied or _own_template(tokenizer) or self._plain(tokenizer)
         self._base = template_fallbacks.defaults(self.default_kwargs) + self._original
         if self._reads_only_parts():
@@ -176,6 +177,10 @@ class ChatTemplate:
         """Return whether `before` is tokenised differently when `after` follows it."""
         alone, together = self._tokenizer([before, before + after], add_special_tokens=False)["input_ids"]
         return together[: len(alone)] != alone
+
+    def _writes_picture(self, token: str) -> bool:
+        parts = [{"type": "image"}, {"type": "text", "text": _USER}]
+        return (self._try([_QUESTION | {"content": parts}], prompt=True) or "").count(token) == 1
 
     def _refuse_unread(self, kwargs: TemplateKwargs) -> None:
         if problem := self.unread_variable(kwargs):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loraworks.data.records.record import IGNORED
+from loraworks.data.tokens.pictures import NO_PICTURES, Pictures
 
 # The signs of a preference pair's sides. ORPO adds the prompt as a side that only the next-token loss reads.
 CHOSEN, REJECTED, PROMPT = 1, -1, 0
@@ -30,10 +31,12 @@ class Example(NamedTuple):
     ids: np.ndarray
     labels: np.ndarray  # unshifted, with IGNORED where nothing is trained
     extras: Mapping[str, Any] = MappingProxyType({})
+    pictures: Pictures = NO_PICTURES  # those that its negative ids stand for
 
     def shortened(self, length: int) -> "Example":
         """Return the example's first tokens, all of them trained, for a memory probe."""
-        return Example(self.number, self.ids[:length], self.ids[:length])
+        ids = self.ids[:length]
+        return Example(self.number, ids, np.where(ids < 0, IGNORED, ids), pictures=self.pictures)
 
     @property
     def trained_tokens(self) -> int:
@@ -52,7 +55,9 @@ class Example(NamedTuple):
         lengths, signs = zip(*self.extras["sides"], strict=True)
         cuts = np.cumsum(lengths)[:-1]
         parts = zip(np.split(self.ids, cuts), np.split(self.labels, cuts), signs, strict=True)
-        return [(Example(self.number, ids, labels), sign) for ids, labels, sign in parts]
+        return [
+            (Example(self.number, ids, labels, pictures=self.pictures), sign) for ids, labels, sign in parts
+        ]
 
 
 def sequences_of(examples: Iterable[Example]) -> list[Example]:

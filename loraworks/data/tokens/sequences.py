@@ -10,6 +10,7 @@ from loraworks.data.readers.rows import RowError
 from loraworks.data.records.record import IGNORED, Record
 from loraworks.data.rendering.renderer import Span
 from loraworks.data.tokens.examples import CHOSEN, PROMPT, Example
+from loraworks.data.tokens.pictures import NO_PICTURES, Pictures
 from loraworks.spec import Head
 
 
@@ -21,23 +22,27 @@ class TokenSequence(NamedTuple):
     truncated: bool = False
     side: int = CHOSEN
     extras: Mapping[str, Any] = MappingProxyType({})  # as `Example` describes them
+    pictures: Pictures = NO_PICTURES
 
     @property
     def trained(self) -> int:
         """Nothing predicts the first token, so it does not count."""
+        if self.pictures:
+            return self.mask().count(1, 1)
         return sum(end - max(start, 1) for start, end in self.spans if end > max(start, 1))
 
     def mask(self) -> bytearray:
         mask = bytearray(len(self.ids))
         for start, end in self.spans:
             mask[start:end] = b"\1" * (end - start)
+        if self.pictures:  # a picture is read, and never predicted
+            np.frombuffer(mask, bool)[np.array(self.ids) < 0] = False
         return mask
 
     def example(self) -> Example:
         ids = np.array(self.ids, np.int64)
-        return Example(
-            self.record.row, ids, np.where(np.frombuffer(self.mask(), bool), ids, IGNORED), self.extras
-        )
+        labels = np.where(np.frombuffer(self.mask(), bool), ids, IGNORED)
+        return Example(self.record.row, ids, labels, self.extras, self.pictures)
 
     def without(self, first: int, end: int) -> "TokenSequence":
         """Return the sequence with tokens `first` to `end` cut out. No labelled word may follow them."""
@@ -98,4 +103,7 @@ def joined(sides: list[TokenSequence]) -> TokenSequence:
         spans += [(len(ids) + start, len(ids) + end) for start, end in side.spans]
         ids += side.ids
     extras = {"sides": [[len(side.ids), side.side] for side in sides]}
-    return TokenSequence(sides[0].record, ids, spans, 0, any(side.truncated for side in sides), extras=extras)
+    truncated = any(side.truncated for side in sides)
+    return TokenSequence(
+        sides[0].record, ids, spans, 0, truncated, extras=extras, pictures=sides[-1].pictures
+    )

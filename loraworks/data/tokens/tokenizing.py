@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -18,6 +18,8 @@ from loraworks.data.rendering.responses import ResponseFormat
 from loraworks.data.rendering.source_target import SourceAndTarget, source_text
 from loraworks.data.rendering.templates import ChatTemplate
 from loraworks.data.rendering.token_spans import TrainedTokens, token_spans
+from loraworks.data.tokens.picture_processor import PictureProcessor
+from loraworks.data.tokens.pictures import NO_PICTURES, Picture, Pictures, before_picture, by_key
 from loraworks.data.tokens.sequences import TokenSequence, joined, prompt_side, with_targets
 from loraworks.data.tokens.text_pairs import PairJoiner
 from loraworks.errors import DataError, SpecError
@@ -26,6 +28,7 @@ from loraworks.spec import DataSpec
 from loraworks.spec.template_kwargs import TemplateKwargs
 
 _BATCH_CHARS = 2**18
+_PICTURE_CHARS = 2**14  # what a picture counts as, since its file may be held in memory
 _AUTO_LENGTH, _AUTO_BLOCK = 8192, 1024
 
 
@@ -44,18 +47,33 @@ def resolve_lengths(spec: DataSpec, vocabulary: Vocabulary) -> tuple[int, int]:
     return longest, block or min(longest, _AUTO_BLOCK)
 
 
+class Prompt(NamedTuple):
+    """What a model reads before it answers."""
+
+    ids: list[int]
+    pictures: Pictures = NO_PICTURES
+
+
+class _Text(NamedTuple):
+    """A text that is ready to be tokenised, with the processor's text for each of its pictures."""
+
+    rendered: Rendered
+    pictures: list[Picture]
+
+
 class RecordTokenizer:
     """Encodes one dataset."""
 
     def __init__(self, spec: DataSpec, vocabulary: Vocabulary, as_first_release: bool = False) -> None:
         self._spec, self._vocabulary, self._as_first_release = spec, vocabulary, as_first_release
         self._longest, self._block = resolve_lengths(spec, vocabulary)
-        self._kind, self.has_conversations = vocabulary.architecture, False
+        self._kind, self.has_conversations, self.has_pictures = vocabulary.architecture, False, False
         self._learns_tokens = self._kind != "encoder" and not (spec.heads and spec.next_token_weight == 0)
         with_prompts = spec.objective == "orpo" and spec.orpo_prompt_loss and spec.next_token_weight != 0
         self._trains_prompts_of_pairs = with_prompts and self._kind == "decoder"
         self.tool_context: ToolContext | None = None  # of the first record that has tools
         self._labels_words = any(head.level == "token" for head in spec.heads)
+        self.processor = PictureProcessor(vocabulary, spec.max_image_pixels)
 
     @cached_property
     def renderer(self) -> Renderer:
@@ -63,7 +81,7 @@ class RecordTokenizer:
         self.has_conversations = True
         spec = self._spec
         template = ChatTemplate(self._vocabulary.tokenizer, spec.chat_template, spec.chat_template_kwargs)
-        return Renderer(template, spec.train_on, aligned=not self._as_first_release)
+        return Renderer(template, spec.train_on, not self._as_first_release, lambda: self.processor.token)
 
     def response_format(self, chat: bool) -> ResponseFormat:
         """Return the markup of what the model generates after `prompt(messages, chat)`."""
@@ -100,11 +118,11 @@ class RecordTokenizer:
     def sequences(self, reader: RecordReader) -> Iterator[TokenSequence]:
         follows = False  # whether this text goes on from the one before
         markers = set()
-        for record, rendered, encodings in self._tokenized(reader):
+        for record, texts, encodings in self._tokenized(reader):
             markers.add(record.chat_marker)
             self.tool_context = self.tool_context or ToolContext.of(record)
             try:
-                found = self._found(record, rendered, encodings, follows)
+                found = self._found(record, texts, encodings, follows)
                 kept, reason = self._within_limits(found)
             except RowError as error:
                 reader.reject(record.place, error)
@@ -130,26 +148,41 @@ class RecordTokenizer:
 
     def encode(self, record: Record) -> list[TokenSequence]:
         """Tokenise one record, whether or not it has anything to learn. Raises `RowError`."""
-        rendered = self._render(record)
-        encodings = self._backend.encode_batch([r.text for r in rendered], add_special_tokens=False)
-        return [s for each in self._found(record, rendered, encodings, False) if (s := self._fitted(each))]
+        texts = self._texts(record)
+        encodings = self._backend.encode_batch([t.rendered.text for t in texts], add_special_tokens=False)
+        return [s for each in self._found(record, texts, encodings, False) if (s := self._fitted(each))]
 
     def prompt(
         self, messages: list[Message], chat: bool, tools: Tools = None, kwargs: TemplateKwargs | None = None
-    ) -> list[int]:
-        """Return the ids that the model reads before it answers. Without `chat`, no template is used."""
+    ) -> Prompt:
+        """Return what the model reads before it answers. Without `chat`, no template is used."""
         system = self._spec.system_prompt if chat or self._kind == "encoder_decoder" else None
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
+        if any("pictures" in message for message in messages):
+            self.processor.require_vision()
+            rendered, pictures = self.processor.expanded(self.renderer.prompt(messages, tools, kwargs))
+            ids = self._backend.encode(rendered.text, add_special_tokens=False).ids
+            return Prompt(self.processor.marked(ids, pictures), by_key(pictures))
         if self._kind == "encoder_decoder":
             text, chat = source_text(messages), False
         elif chat:
             text = self.renderer.prompt(messages, tools, kwargs).text
         else:
             text = "\n\n".join(message["content"] for message in messages)
-        return self._vocabulary.tokenizer(text, add_special_tokens=not chat)["input_ids"]
+        return Prompt(self._vocabulary.tokenizer(text, add_special_tokens=not chat)["input_ids"])
 
     def _found(
+        self, record: Record, texts: list[_Text], encodings: list[Any], follows: bool
+    ) -> list[TokenSequence]:
+        found = self._sequences_of(record, [text.rendered for text in texts], encodings, follows)
+        for index, (_, pictures) in enumerate(texts):
+            if pictures:  # a conversation has one sequence for each text
+                ids = self.processor.marked(found[index].ids, pictures)
+                found[index] = found[index]._replace(ids=ids, pictures=by_key(pictures))
+        return found
+
+    def _sequences_of(
         self, record: Record, rendered: list[Rendered], encodings: list[Any], follows: bool
     ) -> list[TokenSequence]:
         if record.item is not None:
@@ -197,17 +230,17 @@ class RecordTokenizer:
             else [sequence._replace(spans=[]) for sequence in found]
         )
 
-    def _tokenized(self, reader: RecordReader) -> Iterator[tuple[Record, list[Rendered], list[Any]]]:
+    def _tokenized(self, reader: RecordReader) -> Iterator[tuple[Record, list[_Text], list[Any]]]:
         """Yield records with their encodings. One batch is tokenised while the next is read and rendered."""
 
-        def results(batch: list[tuple[Record, list[Rendered]]], work: Future[list[Any]]) -> Iterable[Any]:
+        def results(batch: list[tuple[Record, list[_Text]]], work: Future[list[Any]]) -> Iterable[Any]:
             encodings = iter(work.result())
-            return [(record, rendered, [next(encodings) for _ in rendered]) for record, rendered in batch]
+            return [(record, texts, [next(encodings) for _ in texts]) for record, texts in batch]
 
         with ThreadPoolExecutor(1) as pool:
             waiting = None
             for batch in self._batches(reader):
-                texts = [each.text for _, rendered in batch for each in rendered]
+                texts = [each.rendered.text for _, own in batch for each in own]
                 # The tokenizer is faster if it need not say which characters each token came from.
                 with_offsets = self._labels_words or any(
                     record.messages is not None or record.trained_spans is not None for record, _ in batch
@@ -220,20 +253,28 @@ class RecordTokenizer:
             if waiting:
                 yield from results(*waiting)
 
-    def _batches(self, reader: RecordReader) -> Iterator[list[tuple[Record, list[Rendered]]]]:
+    def _batches(self, reader: RecordReader) -> Iterator[list[tuple[Record, list[_Text]]]]:
         batch, size = [], 0
         for record in reader:
             try:
-                rendered = self._render(record)
+                texts = self._texts(record)
             except RowError as error:
                 reader.reject(record.place, error)
                 continue
-            batch.append((record, rendered))
-            size += 64 + sum(len(each.text) for each in rendered) + len(record.input_ids or ())
+            batch.append((record, texts))
+            size += 64 + len(record.input_ids or ())
+            size += sum(len(rendered.text) + _PICTURE_CHARS * len(pictures) for rendered, pictures in texts)
             if size > _BATCH_CHARS:
                 yield batch
                 batch, size = [], 0
         yield batch
+
+    def _texts(self, record: Record) -> list[_Text]:
+        if not record.pictures():
+            return [_Text(rendered, []) for rendered in self._render(record)]
+        self.processor.require_vision()
+        self.has_pictures = True
+        return [_Text(*self.processor.expanded(rendered)) for rendered in self._render(record)]
 
     def _render(self, record: Record) -> list[Rendered]:
         self._check_kind(record)
@@ -356,6 +397,8 @@ class RecordTokenizer:
             )
         if policy == "drop":
             return None
+        if sequence.pictures:
+            return sequence.without(before_picture(sequence.ids, longest), len(sequence.ids))
         # What an encoder reads keeps its closing token.
         ending = len(self._text_frame[1]) if self._kind != "decoder" else 0
         if source > longest:

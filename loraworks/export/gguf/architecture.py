@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from loraworks.errors import ModelError
-from loraworks.models.families import GgufFamily, gguf_family
+from loraworks.hub.families import GgufFamily, gguf_family
 
 # llama.cpp's YaRN has these values, and no others can be stored for it.
 _YARN = {"attention_factor": None, "beta_fast": 32, "beta_slow": 1, "mscale": None, "truncate": True}

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from loraworks.fast.attention.kernel import AttentionKernel, AttentionOptions
+from loraworks.fast.attention.pictures import with_whole_pictures
 from loraworks.fast.packing import PackedBatch, in_chunks
 from loraworks.fast.patches import Patches
 
@@ -60,7 +61,10 @@ class Dispatcher:
         for kernel in self._kernels:
             if not (reason := kernel.unsupported_reason(q, k, v, options)):
                 self.ran[kernel.name] = None
-                return kernel(q, k, v, packed, options)
+                attended = kernel(q, k, v, packed, options)
+                return (
+                    with_whole_pictures(attended, q, k, v, packed, options) if packed.pictures else attended
+                )
             self.unsupported[kernel.name] = reason
         raise Unsupported("no attention kernel suits it")
 

@@ -15,6 +15,7 @@ from loraworks.data.report import data_report, held_out_rows
 from loraworks.devices.meters import MemoryMeter
 from loraworks.distributed.group import ProcessGroup, Ranks
 from loraworks.engine.task import Task
+from loraworks.errors import SpecError
 from loraworks.evaluation.comparison import Comparison
 from loraworks.fast.layers import join_weights
 from loraworks.fast.path import joins_projections
@@ -28,13 +29,15 @@ from loraworks.inference.heads import Head, load_heads
 from loraworks.inference.text_model import TextModel
 from loraworks.memory.activations import Activations
 from loraworks.models.adapter import attach_adapter, own_biases
-from loraworks.models.base import add_new_tokens, is_untrained_token, load_base
+from loraworks.models.base import add_new_tokens, is_untrained_token, load_base, meta_model
 from loraworks.models.description import ExportDescription
 from loraworks.models.dropout import seed_dropout
 from loraworks.models.initial_adapter import load_initial_weights, with_initial_adapter
 from loraworks.models.kept_base import leaves_base_unchanged
+from loraworks.models.multimodal import ModelParts
 from loraworks.models.sharding import load_sharded
 from loraworks.models.targets import fused_experts
+from loraworks.models.vision import free_tower, use_stored
 from loraworks.spec import ResolvedSpec, Spec
 from loraworks.tasks.builder import TaskBuilder
 from loraworks.tasks.defaults import TextJob, text_defaults, with_defaults
@@ -42,6 +45,7 @@ from loraworks.tasks.text.prompts import held_out_answers, longest_examples, mea
 from loraworks.tasks.text.settings import check_model, notes_on_labels, with_loss_weights
 from loraworks.tasks.text.task import text_task
 from loraworks.tasks.text.teacher import TeacherPass, check_teacher
+from loraworks.tasks.text.tower_cache import TowerCache, is_tower_frozen
 from loraworks.tasks.text.tracing import expected_parts, trace
 
 
@@ -81,7 +85,12 @@ class TextTaskBuilder(TaskBuilder):
             prompts = (data.example(number).extras for number in self._used_examples())
             self._grader.check_rows((extras["place"], extras["item"]) for extras in prompts)
             self.held_out_weight = held_out_answers(spec, data) / spec.num_generations
-        self._notes_on_teacher: list[str] = []
+        self._notes_on_caches: list[str] = []
+        self._tower_cache: TowerCache | None = None
+        if spec.train_vision and not data.patches[data.train].any():
+            raise SpecError(
+                "train_vision is set, but no training example has a picture. Leave it out.", "train_vision"
+            )
         if spec.teacher_model:
             check_teacher(spec, data, self._used_examples())
 
@@ -91,18 +100,38 @@ class TextTaskBuilder(TaskBuilder):
     def fill_cache(
         self, spec: ResolvedSpec, meter: MemoryMeter, ranks: Ranks, check_stop: Callable[[], None]
     ) -> None:
+        if self.data.has_pictures:
+            self._fill_tower_cache(spec, meter, ranks, check_stop)
         if not spec.teacher_model:
             return
         teacher = TeacherPass(
             spec, self.data, self._used_examples(), meter, ranks, check_stop, self.kept_base
         )
         if self.only_plans:
-            self._notes_on_teacher = [
+            self._notes_on_caches = [
                 f"Before the first step, the teacher reads the data once, in about {teacher.probe():,.0f} s. "
                 "That is not part of the expected time, and is skipped if its logits are in the cache."
             ]
         else:
             teacher.fill_cache()
+
+    def _fill_tower_cache(
+        self, spec: ResolvedSpec, meter: MemoryMeter, ranks: Ranks, check_stop: Callable[[], None]
+    ) -> None:
+        data = self.data
+        if not is_tower_frozen(spec, ModelParts.of(meta_model(spec.base_reference, data.vocabulary.config))):
+            return
+        probed = [each.number for each in (*data.to_check(), *data.longest(self.order.per_step))]
+        pictures = list(data.pictures(probed if self.only_plans else {*probed, *self._used_examples()}))
+        if self.only_plans:
+            self._notes_on_caches = [
+                "Before the first step, the vision tower reads each picture once. That is not part of the "
+                "expected time, and is skipped for pictures that are in the cache."
+            ]
+        else:
+            pictures += self._comparison.pictures()
+        self._tower_cache = TowerCache(spec, data, self.origin.base_model)
+        self._tower_cache.fill(pictures, meter, ranks, check_stop)
 
     @contextmanager
     def running_graders(self, ranks: Ranks, check_stop: Callable[[], None]) -> Iterator[None]:
@@ -127,7 +156,12 @@ class TextTaskBuilder(TaskBuilder):
     ) -> Task:
         config = self.data.vocabulary.config
         weight_dtype = torch.float32 if spec.method == "full" else dtype
-        kept = self.kept_base
+        kept, cache = self.kept_base, self._tower_cache
+        if sharded_over and self.data.has_pictures and not cache:
+            raise SpecError(
+                "The initial adapter is on the vision tower too, which cannot be sharded. Use ddp.",
+                "parallelism",
+            )
         if kept and (sharded_over or not leaves_base_unchanged(spec)):
             kept.drop()
             kept = None
@@ -142,13 +176,17 @@ class TextTaskBuilder(TaskBuilder):
             load = partial(load_base, spec.base_reference, config, meter.device, weight_dtype)
             # The last settings decide which weights are joined, and so where each is stored.
             key = spec.base_reference, self.origin.base_model, meter.device, weight_dtype
-            joins = spec.fast_path, spec.dropout > 0, spec.use_dora, spec.target_modules
-            base = meter.within_limit(partial(kept.model, (key, joins), load) if kept else load)
-        notes = list(self._notes_on_teacher)
+            joins = spec.fast_path, spec.dropout > 0, spec.use_dora, spec.target_modules, spec.train_vision
+            base = meter.within_limit(partial(kept.model, (key, joins, bool(cache)), load) if kept else load)
+        notes = list(self._notes_on_caches)
         text_model = meter.within_limit(lambda: self._with_adapter_and_heads(spec, base, dtype, notes))
         dropout = text_model.plain.dropout
         if spec.fast_path and joins_projections(dropout.drops, dropout.hashed):
             join_weights(text_model.model)
+        if cache:
+            use_stored(base, cache.read, cache.projected)
+            if spec.method == "lora" and not sharded_over:  # a whole model is exported with its tower
+                free_tower(base, keep_projectors=not cache.projected)
         return text_task(
             spec, self.data, self.origin.base_model, text_model, self._comparison, self._grader, notes
         )

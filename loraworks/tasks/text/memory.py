@@ -10,12 +10,12 @@ from loraworks.fast.path import FastPath
 from loraworks.formats.plan import MemorySavings
 from loraworks.inference.text_model import TextModel
 from loraworks.memory.activations import Activations, further_savings
-from loraworks.models.base import layers_of, unwrapped
+from loraworks.models.base import layers_of, tower_layers_of, unwrapped
 from loraworks.models.checkpointing import checkpoint_first
 from loraworks.spec import Spec
 from loraworks.system import host
 from loraworks.system.torchrun import torchrun_rank
-from loraworks.tasks.text.tracing import from_sizes, trace
+from loraworks.tasks.text.tracing import from_sizes, trace, with_tower
 
 _SHARE_OF_HOST_MEMORY = 0.8  # of what is free, for offloaded activations. Pinned memory cannot be swapped.
 
@@ -24,12 +24,16 @@ class TextMemory(ActivationMemory):
     def __init__(self, spec: Spec, model: TextModel) -> None:
         self._spec, self._model, self._offloading = spec, model, False
         self.layers = len(layers_of(unwrapped(model.model)))
+        if spec.train_vision is True and spec.use_gradient_checkpointing is not False:
+            tower = tower_layers_of(unwrapped(model.model))  # it reads many patches for each token
+            checkpoint_first(tower, len(tower))
 
     def estimate(self, examples: Sequence[Example], *, traced: bool, tiled: bool = False) -> Activations:
         config, path = self._model.vocabulary.config, self._model.path
         if traced:
             return trace(self._spec, config, path.dtype, examples, path.parts, tiled)
-        return from_sizes(config, path.dtype, path.cost(examples), path.parts)
+        of_text = from_sizes(config, path.dtype, path.cost(examples), path.parts)
+        return with_tower(of_text, self._spec, config, path.dtype, examples)
 
     def apply(self, savings: MemorySavings) -> None:
         layers, self._offloading = layers_of(unwrapped(self._model.model)), savings.offload_activations

@@ -39,16 +39,17 @@ def held_out_answers(spec: Spec, data: PreparedData) -> int:
 
 def with_answer(prompt: Example, answer: Sequence[int] | np.ndarray) -> Example:
     labels = np.concatenate([np.full(len(prompt.ids), IGNORED), answer])
-    return Example(prompt.number, np.concatenate([prompt.ids, answer]), labels)
+    return Example(prompt.number, np.concatenate([prompt.ids, answer]), labels, pictures=prompt.pictures)
 
 
 def longest_examples(spec: Spec, data: PreparedData, count: int) -> list[Example]:
     """Return the `count` examples that take most memory. Prompts get answers that reach their limit."""
+    with_patches = spec.train_vision is True
     if not data.has_prompts:
-        return data.longest(count)
+        return data.longest(count, with_patches)
     count = min(count, _PROBED_ANSWERS)
     examples = []
-    for prompt in data.longest(math.ceil(count / spec.num_generations)):
+    for prompt in data.longest(math.ceil(count / spec.num_generations), with_patches):
         tokens = np.arange(answer_limit(spec, data, len(prompt.ids)))
         examples += [
             with_answer(prompt, (tokens + n) % data.vocabulary.size) for n in range(spec.num_generations)

@@ -126,7 +126,15 @@ class GroupSampler(Sampler):
         limit = answer_limit(spec, self._data, len(ids))
         choices = (requests.Sampling(spec.temperature, seed=seed) for seed in seeds)
         return [
-            TokenRequest(model.model, ids, limit, model.stop_ids, choice, reports_entropy=True)
+            TokenRequest(
+                model.model,
+                ids,
+                limit,
+                model.stop_ids,
+                choice,
+                reports_entropy=True,
+                pictures=prompt.pictures,
+            )
             for choice in choices
         ]
 

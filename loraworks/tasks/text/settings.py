@@ -7,7 +7,8 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from loraworks.data.records.feedback import BAD, GOOD
-from loraworks.errors import SpecError
+from loraworks.errors import ModelError, SpecError
+from loraworks.hub.families import vision_family
 from loraworks.hub.modality import refuse_image_settings
 from loraworks.hub.quantization import StoredQuantization, stored_quantization, with_stored_quantization
 from loraworks.hub.vocabulary import architecture
@@ -65,6 +66,13 @@ def _check_architecture(spec: Spec, config: PreTrainedConfig) -> None:
         raise SpecError(f"objective={objective} does not apply to {model}. Use a decoder.", "objective")
     for name in refused:
         raise SpecError(f"{name} does not apply to {model}. Leave it out, or use a decoder.", name)
+    for name in filter(spec.differs, ("train_vision", "max_image_pixels")):
+        try:
+            vision_family(config, spec.base_model)
+        except ModelError:
+            raise SpecError(
+                f"{name} is set, but {spec.base_model} takes no pictures here. Leave it out.", name
+            ) from None
     if spec.router_loss_weight not in ("auto", 0) and not _has_balance_loss(config):
         raise SpecError(
             f"router_loss_weight is set, but {spec.base_model} has no balance loss. Leave it out.",

@@ -80,7 +80,9 @@ def text_task(
         dtype=model.plain.dtype,
         parameters=parameters,
         group_of=partial(_parameter_group, spec),
-        upgrade_checkpoint=ModelParts.of(unwrapped(model.model)).upgraded_checkpoint,
+        upgrade_checkpoint=partial(
+            ModelParts.of(unwrapped(model.model)).upgraded_checkpoint, trains_towers=bool(spec.train_vision)
+        ),
         batching=TextBatching(spec, data, model, one_at_a_time=one_at_a_time),
         loss=loss,
         memory=memory,
@@ -122,7 +124,7 @@ def _choose_path(
             return min(ranks.all_gather(own), key=lambda each: each.used)
 
     model.path, report = meter.within_limit(
-        lambda: choose_path(model.plain, data.longest(2), backend, worst_of_ranks)
+        lambda: choose_path(model.plain, data.to_check(), backend, worst_of_ranks)
     )
     notes += failed_parts(model.plain, report)
     if Part.PACKING in model.path.parts and spec.dropout and data.vocabulary.architecture == "decoder":

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from loraworks.data.prepare import PreparedData
-from loraworks.data.tensor_cache import is_whole
+from loraworks.data.tensor_cache import MAX_BYTES, is_whole
 from loraworks.data.tokens.examples import Example
 from loraworks.devices.meters import MemoryMeter
 from loraworks.devices.selection import PRECISIONS
@@ -28,20 +28,25 @@ from loraworks.models.dropout import DropoutContext
 from loraworks.models.kept_base import KeptBase
 from loraworks.models.multimodal import text_stack
 from loraworks.spec import ResolvedSpec, Spec
-from loraworks.system.sizes import GIB, format_size
+from loraworks.system.sizes import format_size
 from loraworks.tasks.text.settings import frozen_weight_bytes
 from loraworks.tasks.text.teacher_logits import TeacherLogits, TopLogits, log_probabilities_of, top_k
 from loraworks.tasks.text.tracing import from_sizes
 
 log = logging.getLogger(__name__)
 
-MAX_CACHE_BYTES = 256 * GIB
 _MICRO_BATCH_TOKENS = 1024  # it is not measured, so that the logits do not depend on the machine's memory
 _LOGITS = RequestedOutputs(losses=False, logits=True)
 
 
 def check_teacher(spec: Spec, data: PreparedData, numbers: Sequence[int]) -> None:
     """Refuse a teacher that cannot read the student's tokens. No weights are loaded."""
+    if data.has_pictures:
+        raise DataError(
+            "teacher_model cannot go with pictures, because a teacher would make other tokens of them. Have "
+            "it write the answers with `loraworks predict`, and train on those.",
+            "teacher_model",
+        )
     with teacher_as_base(spec) as teacher:
         vocabulary = load_vocabulary(teacher.base_reference)
     name, longest = f'teacher_model "{spec.teacher_model}"', int(data.lengths.max())
@@ -60,10 +65,10 @@ def check_teacher(spec: Spec, data: PreparedData, numbers: Sequence[int]) -> Non
             f"max_seq_length={vocabulary.context}.",
             "teacher_model",
         )
-    if (size := int(data.trained[numbers].sum()) * (8 * top_k(spec, data) + 4)) > MAX_CACHE_BYTES:
+    if (size := int(data.trained[numbers].sum()) * (8 * top_k(spec, data) + 4)) > MAX_BYTES:
         raise DataError(
             f"The teacher's logits would take {format_size(size)} on disk, and the limit is "
-            f"{format_size(MAX_CACHE_BYTES)}. Lower teacher_top_k, or use less data.",
+            f"{format_size(MAX_BYTES)}. Lower teacher_top_k, or use less data.",
             "teacher_top_k",
         )
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from statistics import mean
 
@@ -9,6 +10,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from loraworks.data.tokens.examples import Example, sequences_of
+from loraworks.data.tokens.pictures import merged
 from loraworks.errors import first_line
 from loraworks.fast.backend import traced_backend
 from loraworks.fast.forward import RequestedOutputs
@@ -49,10 +51,32 @@ def trace(
     """Measure one micro-batch's activations on the spec's device, where `auto` means a recent GPU."""
     try:
         with torch.random.fork_rng([]), torch.enable_grad():
-            return _trace(spec, config, dtype, examples, parts, tiled)
+            of_text = _trace(spec, config, dtype, examples, parts, tiled)
     except Exception as error:  # as when a router's choice depends on the data
         log.debug("The model cannot be traced (%s), so its sizes alone are used.", first_line(error))
-        return from_sizes(config, dtype, token_count(examples, parts), parts)
+        of_text = from_sizes(config, dtype, token_count(examples, parts), parts)
+    return with_tower(of_text, spec, config, dtype, examples)
+
+
+def with_tower(
+    of_text: Activations,
+    spec: Spec,
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    examples: Sequence[Example],
+) -> Activations:
+    """Add what a trained vision tower or projector keeps of these examples' pictures, from its sizes."""
+    patches = [picture.layout.patches for picture in merged(each.pictures for each in examples).values()]
+    if not (spec.train_vision and patches):
+        return of_text
+    vision = config.vision_config
+    width, layers = vision.hidden_size, getattr(vision, "num_hidden_layers", None) or vision.depth
+    values, of_layer = 4 * width * sum(patches), 16 * width + 5 * vision.intermediate_size
+    if spec.train_vision is True and spec.use_gradient_checkpointing is False:
+        values += layers * of_layer * sum(patches)
+    elif spec.train_vision is True:
+        values += layers * width * sum(patches) + of_layer * max(patches)
+    return replace(of_text, temporary=of_text.temporary + values * dtype.itemsize)
 
 
 def _trace(

@@ -85,7 +85,8 @@ def _system_prompt(cell: Any, row: RowParts) -> str:
         unused.add_others(cell, ("role", "parts"))
         cell, unused = cell["parts"], unused.inside("parts")
     parts = cell if isinstance(cell, list) else [cell]
-    texts = (read_content(part, "the system prompt", unused).text for part in parts if not is_blank(part))
+    what = "the system prompt"
+    texts = (read_content(part, what, unused).only_text(what) for part in parts if not is_blank(part))
     return "\n\n".join(filter(None, texts))
 
 

@@ -13,6 +13,7 @@ import torch
 from loraworks.data.prepare import PreparedData
 from loraworks.data.sampling.order import seeded_hash
 from loraworks.data.tokens.examples import Example
+from loraworks.data.tokens.pictures import merged
 from loraworks.devices.transfers import to_device
 from loraworks.engine.task import SumOverExamples, Sums
 from loraworks.fast.forward import ForwardOutput, RequestedOutputs
@@ -84,7 +85,12 @@ class Kto(WithReference):
         prompt, answer = slice(example.answer_start), slice(other.answer_start, None)
         ids = np.concatenate([example.ids[prompt], other.ids[answer]])
         labels = np.concatenate([example.labels[prompt], other.labels[answer]])
-        return Example(example.number, ids[: self._longest], labels[: self._longest])
+        return Example(
+            example.number,
+            ids[: self._longest],
+            labels[: self._longest],
+            pictures=merged([example.pictures, other.pictures]),
+        )
 
 
 def _partners(spec: Spec, data: PreparedData) -> np.ndarray:

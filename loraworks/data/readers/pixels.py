@@ -9,9 +9,10 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
 from loraworks.data import limits
-from loraworks.data.images.buckets import ImageCrop, Size
 from loraworks.data.readers.rows import RowError
 from loraworks.errors import first_line
+
+Size = tuple[int, int]  # the width and the height
 
 _UPRIGHT = {
     **{2: Image.Transpose.FLIP_LEFT_RIGHT, 3: Image.Transpose.ROTATE_180, 4: Image.Transpose.FLIP_TOP_BOTTOM},
@@ -42,9 +43,7 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise RowError(_TOO_MANY_PIXELS) from None
     except Image.UnidentifiedImageError:
-        raise RowError(
-            "it is not a JPEG, PNG or WebP image, despite its name. Export it again as one."
-        ) from None
+        raise RowError("it is not a JPEG, PNG or WebP image. Export it again as one.") from None
     except Exception as error:
         raise RowError(f"it is damaged or cut short ({first_line(error)}). Export it again.") from None
 
@@ -69,20 +68,33 @@ def upright_size(content: bytes) -> Size:
         return (height, width) if _orientation(image) in _SIDEWAYS else (width, height)
 
 
-def load_cropped(content: bytes, crop: ImageCrop) -> Image.Image:
-    """Decode an image, turn it upright, and scale and crop it to its bucket."""
+def size_within(size: Size, pixels: int) -> Size:
+    """Return the largest size of the same shape that has at most this many pixels, or `size` itself."""
+    scale = min(1, (pixels / (size[0] * size[1])) ** 0.5)
+    return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
+
+
+def load_upright(content: bytes, most_pixels: int) -> Image.Image:
+    """Decode an image, turn it upright, and scale it down if it has too many pixels."""
+    with _opened(content) as image:
+        orientation, size = _orientation(image), size_within(image.size, most_pixels)
+        image.draft(None, size)
+        rgb = _to_srgb_on_white(image).resize(size, Image.Resampling.LANCZOS)
+        return rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb
+
+
+def load_cropped(content: bytes, scaled: Size, corner: Size, size: Size) -> Image.Image:
+    """Decode an image, turn it upright, scale it to `scaled`, and return the part of `size` at `corner`."""
     with _opened(content) as image:
         orientation = _orientation(image)
         # A JPEG can be decoded at a fraction of its size. Twice what is needed loses nothing.
-        image.draft(
-            None, (2 * crop.scaled[orientation in _SIDEWAYS], 2 * crop.scaled[orientation not in _SIDEWAYS])
-        )
+        image.draft(None, (2 * scaled[orientation in _SIDEWAYS], 2 * scaled[orientation not in _SIDEWAYS]))
         rgb = _to_srgb_on_white(image)
         rgb = rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb
-        (left, top), (width, height) = crop.corner(), crop.bucket
-        x, y = rgb.width / crop.scaled[0], rgb.height / crop.scaled[1]
+        (left, top), (width, height) = corner, size
+        x, y = rgb.width / scaled[0], rgb.height / scaled[1]
         box = left * x, top * y, min(rgb.width, (left + width) * x), min(rgb.height, (top + height) * y)
-        return rgb.resize(crop.bucket, Image.Resampling.LANCZOS, box)
+        return rgb.resize(size, Image.Resampling.LANCZOS, box)
 
 
 def _to_srgb_on_white(image: Image.Image) -> Image.Image:

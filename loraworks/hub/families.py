@@ -5,7 +5,7 @@ config and the model's modules, and never its name.
 """
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 from loraworks.errors import ModelError
 
@@ -36,12 +36,29 @@ class GgufFamily:
 
 
 @dataclass(frozen=True)
+class VisionFamily:
+    """How a family's models read pictures."""
+
+    name: str
+    processor: str  # its module in `transformers.models`, and its class
+    image_processor: str  # the class of the Pillow form
+    # The modules that turn the vision tower's output into embeddings, as a regular expression for the ends of
+    # their names. The first gives the picture tokens. Each other one adds to a layer's output (DeepStack).
+    projectors: str
+    # What the image processor's `size` bounds: a picture's pixels, its longer side, or that in whole tiles.
+    size_limit: Literal["area", "side", "tiles", "fixed"]
+    grid: bool = False  # whether a picture's tokens have their row and column as positions
+    bidirectional: bool = False  # whether each of a picture's tokens attends to all the others
+
+
+@dataclass(frozen=True)
 class Family:
     # Linear layers that `all-linear` leaves out, as the ends of their names.
     skipped_layers: tuple[str, ...] = ()
     # False if vLLM's list of supported models has the family without LoRA.
     vllm_loads_adapters: bool = True
     gguf: GgufFamily | None = None  # None if it cannot be exported as GGUF
+    vision: VisionFamily | None = None  # None if it is trained on text alone
 
 
 # Mamba's fused kernels read these layers' weights and never call the layers, so an adapter would be ignored.
@@ -66,6 +83,37 @@ _GEMMA3 = GgufFamily(
     full_attention_every=6,
 )
 
+_SMOLVLM = VisionFamily(
+    "SmolVLM",
+    "idefics3.processing_idefics3.Idefics3Processor",
+    "Idefics3ImageProcessorPil",
+    "connector",
+    "tiles",
+)
+_QWEN3_VL = VisionFamily(
+    "Qwen3-VL",
+    "qwen3_vl.processing_qwen3_vl.Qwen3VLProcessor",
+    "Qwen2VLImageProcessorPil",
+    r"visual\.(merger|deepstack_merger_list\.\d+)",
+    "area",
+    grid=True,
+)
+_GEMMA3_VISION = VisionFamily(
+    "Gemma 3",
+    "gemma3.processing_gemma3.Gemma3Processor",
+    "Gemma3ImageProcessorPil",
+    "multi_modal_projector",
+    "fixed",
+    bidirectional=True,
+)
+_MISTRAL3 = VisionFamily(
+    "Mistral 3",
+    "pixtral.processing_pixtral.PixtralProcessor",
+    "PixtralImageProcessorPil",
+    "multi_modal_projector",
+    "side",
+)
+
 # By `model_type` in config.json.
 FAMILIES = {
     "bloom": Family(vllm_loads_adapters=False),
@@ -74,7 +122,9 @@ FAMILIES = {
     "falcon_h1": Family(skipped_layers=_MAMBA),
     "falcon_mamba": Family(skipped_layers=_MAMBA, vllm_loads_adapters=False),
     "flex_olmo": Family(vllm_loads_adapters=False),
-    "gemma3": Family(gguf=replace(_GEMMA3, model_class="Gemma3ForConditionalGeneration")),
+    "gemma3": Family(
+        gguf=replace(_GEMMA3, model_class="Gemma3ForConditionalGeneration"), vision=_GEMMA3_VISION
+    ),
     "gemma3_text": Family(gguf=_GEMMA3),
     "gemma3n_text": Family(vllm_loads_adapters=False),
     # Not `gemma4_text`: stored runs on that text-only type have adapters on its routers, and must resume.
@@ -82,18 +132,26 @@ FAMILIES = {
     "gpt2": Family(vllm_loads_adapters=False),
     "gpt_neox": Family(vllm_loads_adapters=False),
     "gptj": Family(vllm_loads_adapters=False),
+    "idefics3": Family(vision=_SMOLVLM),
     "llama": Family(gguf=_LLAMA),
     "llava_next": Family(vllm_loads_adapters=False),
     "llava_onevision": Family(vllm_loads_adapters=False),
     "mamba": Family(skipped_layers=_MAMBA, vllm_loads_adapters=False),
     "mamba2": Family(skipped_layers=_MAMBA, vllm_loads_adapters=False),
     "mistral": Family(gguf=replace(_LLAMA, name="Mistral", model_class="MistralForCausalLM")),
+    "mistral3": Family(vision=_MISTRAL3),
     "mpt": Family(vllm_loads_adapters=False),
     "nemotron_h": Family(skipped_layers=_MAMBA),
     "olmoe": Family(vllm_loads_adapters=False),
     "persimmon": Family(vllm_loads_adapters=False),
     "qwen2": Family(gguf=GgufFamily("Qwen2", "Qwen2ForCausalLM", "qwen2")),
     "qwen3": Family(gguf=GgufFamily("Qwen3", "Qwen3ForCausalLM", "qwen3")),
+    "qwen3_5": Family(vision=replace(_QWEN3_VL, name="Qwen3.5")),
+    "qwen3_5_moe": Family(vision=replace(_QWEN3_VL, name="Qwen3.5")),
+    "qwen3_vl": Family(vision=_QWEN3_VL),
+    "qwen3_vl_moe": Family(vision=_QWEN3_VL),
+    # SmolVLM2's own processor writes the same text as Idefics3's, but needs num2words for videos.
+    "smolvlm": Family(vision=replace(_SMOLVLM, image_processor="SmolVLMImageProcessorPil")),
     "stablelm": Family(vllm_loads_adapters=False),
     "zamba2": Family(vllm_loads_adapters=False),
 }
@@ -102,6 +160,19 @@ FAMILIES = {
 def family_of(config: Config) -> Family:
     """Return a model's entry. A multimodal model with no entry of its own takes its language model's."""
     return FAMILIES.get(config.model_type) or FAMILIES.get(config.get_text_config().model_type, Family())
+
+
+def vision_family(config: Config, name: str) -> VisionFamily:
+    """Return how the model `name` reads pictures, or refuse one that is given none here."""
+    if vision := family_of(config).vision:
+        return vision
+    *others, last = sorted({family.vision.name for family in FAMILIES.values() if family.vision})
+    raise ModelError(
+        f'base_model "{name}" is a {config.model_type} model, which takes no pictures here. The families '
+        f"that do are {', '.join(others)} and {last}. Use one of those, or leave the pictures out; "
+        "ignore_columns does that for a column.",
+        "base_model",
+    )
 
 
 def gguf_family(name: str) -> GgufFamily:

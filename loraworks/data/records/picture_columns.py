@@ -1,0 +1,60 @@
+"""Finding the columns that hold a row's pictures."""
+
+import re
+from typing import Any
+
+from loraworks.data import limits
+from loraworks.data.records.content_parts import picture_in
+from loraworks.data.records.field_names import Hint, hint_of
+from loraworks.data.records.pictures import BASE64
+from loraworks.data.records.unused_fields import UnusedField
+from loraworks.data.records.values import parsed_if_possible
+
+_OTHER_MEDIA = re.compile("video|audio|wav", re.IGNORECASE)
+_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"RIFF")
+
+
+def pictures_in_cell(cell: Any) -> list[Any]:
+    cell = parsed_if_possible(cell)
+    found = map(picture_in, cell if isinstance(cell, list) else [cell])
+    return [each for each in found if each is not None]
+
+
+def _is_embedded(picture: Any) -> bool:
+    return picture.startswith(_SIGNATURES) if isinstance(picture, bytes) else bool(BASE64.match(str(picture)))
+
+
+def _rank(column: str, cell: Any) -> int | None:
+    """Say how sure it is that a cell holds a row's pictures, from 0 for the surest, or return None."""
+    hint = hint_of(column)
+    if hint not in (Hint.MEDIA, Hint.NONE, Hint.FILE) or _OTHER_MEDIA.search(column):
+        return None
+    if not (found := pictures_in_cell(cell)) or not isinstance(first := found[0], str | bytes):
+        return None
+    if _is_embedded(first) and (hint is Hint.MEDIA or isinstance(first, bytes) or first[:5] == "data:"):
+        return 0
+    if hint is Hint.MEDIA:
+        return 1
+    is_file = isinstance(first, str) and first.lower().endswith(limits.PICTURE_SUFFIXES)
+    return 2 if is_file and (" " not in first or hint is Hint.FILE) else None
+
+
+def has_picture_column(fields: dict[str, Any]) -> bool:
+    return any(_rank(column, cell) is not None for column, cell in fields.items())
+
+
+def take_pictures(unused: list[UnusedField]) -> list[Any]:
+    """Remove the columns of pictures from a row's unused fields, and return their pictures in order.
+
+    Beside those, a file's name or address only says where a picture came from.
+    """
+    ranks = {n: _rank(each.path, each.value) for n, each in enumerate(unused) if each.level == "column"}
+    best = min((rank for rank in ranks.values() if rank is not None), default=None)
+    if best is None:
+        return []
+    found = [picture for n in ranks if ranks[n] == best for picture in pictures_in_cell(unused[n].value)]
+    for n, rank in ranks.items():
+        if rank is not None and (rank == 1 or hint_of(unused[n].path) is Hint.FILE):
+            unused[n] = unused[n]._replace(value=None)
+    unused[:] = [each for n, each in enumerate(unused) if ranks.get(n) != best]
+    return found

@@ -1,0 +1,196 @@
+"""A model's own processor, which says how many tokens a picture takes, and turns it into pixel values.
+
+Its image processor is always the Pillow one. So torchvision is not needed, and having it changes no result.
+"""
+
+import copy
+import hashlib
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import transformers
+
+from loraworks.data.readers.rows import RowError
+from loraworks.data.records.record import PictureFile
+from loraworks.data.rendering.renderer import Rendered
+from loraworks.data.tokens.pictures import MAX_TOKENS, Layout, Picture
+from loraworks.errors import ModelError, SpecError, first_line
+from loraworks.hub.download import download
+from loraworks.hub.families import VisionFamily, vision_family
+from loraworks.hub.loading import loading
+from loraworks.hub.vocabulary import Vocabulary
+
+# Qwen's processors allow 16,384 tokens for one picture, which is twice the default `max_seq_length`.
+_DEFAULT_AREA = 2**21
+_MAX_DECODED_PIXELS = 2**24  # a larger picture is scaled down first, because processors copy it as floats
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+class PictureProcessor:
+    """The processor's files are read when the first picture is met."""
+
+    def __init__(self, vocabulary: Vocabulary, max_pixels: int | None) -> None:
+        self._vocabulary, self._max_pixels = vocabulary, max_pixels
+        self._layout = lru_cache(4096)(self._layout_for_size)
+        self._replacements: dict[Layout, str] = {}
+
+    def require_vision(self) -> VisionFamily:
+        """Return how the model reads pictures, or raise if it reads none."""
+        return vision_family(self._vocabulary.config, self._vocabulary.name.partition("@")[0])
+
+    @cached_property
+    def _processor(self) -> Any:
+        family, name = self.require_vision(), self._vocabulary.name
+        source = download(name)
+        if not any((source.folder / f"{kind}processor_config.json").is_file() for kind in ("", "pre")):
+            raise ModelError(
+                f'base_model "{name}" has no preprocessor_config.json, which pictures need. Save its '
+                "processor into the same folder.",
+                "base_model",
+            )
+        with loading(name, "processor"):
+            published = processor_class(family.processor)
+            # This lets the video processor be None. It has no Pillow form, and videos are not read.
+            own: Any = type(
+                published.__name__, (published,), {"check_argument_for_proper_class": lambda *_: None}
+            )
+            parts = {
+                "image_processor": getattr(transformers, family.image_processor).from_pretrained(
+                    source.folder
+                ),
+                "tokenizer": copy.deepcopy(self._vocabulary.tokenizer),  # a processor may add tokens to it
+                "video_processor": None,
+            }
+            settings = own.get_processor_dict(source.folder)[0]
+            processor = own.from_dict(settings | {kind: parts[kind] for kind in own.get_attributes()})
+        processor.image_processor.size = self._size(processor.image_processor)
+        return processor
+
+    def _size(self, images: Any) -> Any:
+        """Return the image processor's `size`, lowered to keep a picture within `max_image_pixels`."""
+        size, limit, kind = copy.copy(images.size), self._max_pixels, self.require_vision().size_limit
+        if kind == "area":
+            size.longest_edge = min(size.longest_edge, limit or _DEFAULT_AREA)
+            size.shortest_edge = min(size.shortest_edge, size.longest_edge)
+        elif kind == "fixed" and limit and limit < size.height * size.width:
+            raise SpecError(
+                f"max_image_pixels is {limit:,}, but this model scales every picture to {size.width} by "
+                f"{size.height} pixels. Leave it out.",
+                "max_image_pixels",
+            )
+        elif kind != "fixed" and limit:
+            step = images.max_image_size["longest_edge"] if kind == "tiles" else 1
+            size.longest_edge = min(size.longest_edge, max(1, math.isqrt(limit) // step) * step)
+        return size
+
+    @property
+    def size(self) -> dict[str, int]:
+        return dict(self._processor.image_processor.size)
+
+    @property
+    def token(self) -> str:
+        """What the chat template writes for a picture."""
+        return str(self._processor.image_token)
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self._processor.chat_template
+        return template.get("default") if isinstance(template, dict) else template
+
+    def digest(self) -> str:
+        """Return a hash of all that decides a picture's tokens and pixel values."""
+        described = self._processor.to_json_string() + self._processor.image_processor.to_json_string()
+        return hashlib.sha256(f"{described}{transformers.__version__}".encode()).hexdigest()[:32]
+
+    def picture(self, file: PictureFile) -> Picture:
+        """Raises `RowError` if the file is not a picture that the model takes."""
+        from loraworks.data.readers.pixels import upright_size
+
+        content = file.read()
+        with _about(file):
+            return Picture(file, self._layout(*upright_size(content)), self.process)
+
+    def _layout_for_size(self, width: int, height: int) -> Layout:
+        from PIL import Image
+
+        from loraworks.data.readers.pixels import size_within
+
+        blank = Image.new("RGB", size_within((width, height), _MAX_DECODED_PIXELS), "white")
+        found, vision = self._call(blank, return_text_replacement_offsets=True), self._vocabulary.config
+        if (
+            not 0
+            < (tokens := int((np.array(found["input_ids"]) == vision.image_token_id).sum()))
+            < MAX_TOKENS
+        ):
+            raise RowError(f"it takes {tokens:,} tokens, where 1 to {MAX_TOKENS - 1:,} are possible.")
+        vision = vision.vision_config
+        has_grid = self.require_vision().grid
+        columns = int(found["image_grid_thw"][0][2]) // vision.spatial_merge_size if has_grid else 0
+        patch = 3 * vision.patch_size**2 * getattr(vision, "temporal_patch_size", 1)
+        layout = Layout(width, height, tokens, columns, math.prod(np.shape(found["pixel_values"])) // patch)
+        self._replacements[layout] = found["text_replacement_offsets"][0][0]["replacement"]
+        return layout
+
+    def _call(self, image: Any, **options: Any) -> Any:
+        processor = self._processor
+        try:
+            return processor(images=[[image]], text=[self.token], add_special_tokens=False, **options)
+        except (ValueError, ArithmeticError, IndexError) as error:
+            raise RowError(f"the model's processor refuses it ({first_line(error)}).") from None
+
+    def process(self, file: PictureFile) -> dict[str, Any]:
+        from loraworks.data.readers.pixels import load_upright
+
+        content = file.read()
+        with _about(file):
+            found = self._call(load_upright(content, _MAX_DECODED_PIXELS), return_tensors="pt")
+        return {name: value for name, value in found.items() if name not in _TEXT_INPUTS}
+
+    def expanded(self, rendered: Rendered) -> tuple[Rendered, list[Picture]]:
+        """Replace the template's token for each picture with the text that the processor writes for it."""
+        pictures, (text, *rest) = list(map(self.picture, rendered.pictures)), rendered.text.split(self.token)
+        spans = np.array(rendered.spans, np.int64).reshape(-1, 2)
+        for picture, after in zip(pictures, rest, strict=True):
+            replacement = self._replacements[picture.layout]
+            spans[spans > len(text)] += len(replacement) - len(self.token)
+            text += replacement + after
+        return rendered._replace(text=text, spans=[(a, b) for a, b in spans.tolist()]), pictures
+
+    def marked(self, ids: list[int], pictures: Sequence[Picture]) -> list[int]:
+        """Give the picture tokens of an expanded text their own ids."""
+        marked, own = np.array(ids, np.int64), np.concatenate([picture.ids() for picture in pictures])
+        token = self._vocabulary.config.image_token_id
+        if (marked == token).sum() != len(own):
+            spelt = self._vocabulary.tokenizer.convert_ids_to_tokens(token)
+            raise RowError(f"its text has {spelt}, which this model keeps for pictures. Remove it.")
+        marked[marked == token] = own
+        return marked.tolist()
+
+
+def processor_class(path: str) -> Any:
+    """Import a processor by its path in `transformers.models`, with or without torchvision."""
+    module, _, name = f"transformers.models.{path}".rpartition(".")
+    if name != "PixtralProcessor" or find_spec("torchvision"):
+        return getattr(import_module(module), name)
+    # Its module imports a function from the torchvision form, and the Pillow form has that function too.
+    torchvision_form = module.replace("processing_", "image_processing_")
+    sys.modules[torchvision_form] = import_module(module.replace("processing_", "image_processing_pil_"))
+    try:
+        return getattr(import_module(module), name)
+    finally:
+        del sys.modules[torchvision_form]
+
+
+@contextmanager
+def _about(file: PictureFile) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        raise RowError(f"{file.name} cannot be used: {error}") from None
