@@ -240,7 +240,7 @@ def _prepare(
         reader.as_first_release = as_first_release
         digest, name = reader.source.digest(), reader.source.name
         role = index < len(spec.training_datasets()), dataset.model_dump(mode="json", include={"columns"})
-        key = _hash([digest, name, role, *shared_key])
+        key = _hash([digest, name, role, reader.picture_files.are_outside_digest, *shared_key])
         tokens, from_cache = _tokens(root, key, reader, RecordTokenizer(spec, vocabulary, as_first_release))
         if any(part.name == name for part in parts):
             name = f"{name} ({index + 1})"

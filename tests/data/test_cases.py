@@ -49,7 +49,7 @@ def test_the_right_tokens_are_trained(command, llama, name, expected):
         ("bad-line.jsonl", ["line 3", "not valid JSON", "skip_invalid_rows"]),
         ("unknown-role.jsonl", ["line 2", '"mechanic"', "roles.mechanic=assistant"]),
         ("no-answer.jsonl", ["no row has an assistant turn to learn from"]),
-        ("image-part.jsonl", ["line 1", "image_url", "not supported"]),
+        ("image-part.jsonl", ["line 1", "wheel.png", "missing"]),
         (
             "unclear-columns.csv",
             [*(CASES / "unclear-columns.csv").read_text().splitlines()[0].split(","), "columns."],

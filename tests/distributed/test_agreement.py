@@ -10,13 +10,13 @@ from transformers import AutoModelForCausalLM
 
 import loraworks
 from loraworks.spec.config_file import read_config
-from tests.support import tiny
+from tests.support import tiny, vision
 
 pytestmark = pytest.mark.slow
 
 DDP, FSDP = {"parallelism": "ddp"}, {"parallelism": "fsdp"}
 VARIANTS = ["plain", "gpt2", "experts", "hybrid", "stored_in_bf16", "tuned", "best", "heads", "pairs"]
-VARIANTS += ["kto", "orpo", "simpo", "distill"]
+VARIANTS += ["kto", "orpo", "simpo", "distill", "pictures"]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,17 @@ def jobs(job, folder):
     sizes = {"num_key_value_heads": 2, "intermediate_size": 16}
     halved = on("gemma2")
     tiny.model("gemma2").bfloat16().save_pretrained(halved["base_model"])
+    pictures = job | {
+        "base_model": vision.save_checkpoint(folder / "vision-model", "qwen3_vl"),
+        "max_steps": 3,
+    }
+    pictures |= {
+        "dataset_path": tiny.write_jsonl(folder / "pictures.jsonl", vision.conversations(10)),
+        "batch_size": 2,
+    }
     return {
+        "pictures": pictures,
+        "tower": pictures | {"train_vision": True},
         "usual": job | {"sample_prompts": ["tea"]},
         "plain": job | {"fast_path": False, "use_gradient_checkpointing": True},
         "gpt2": on("gpt2"),
@@ -76,6 +86,7 @@ def seen(job, jobs, folder, run_cases):
         "grpo_alone": {"job": jobs["grpo_alone"]},
         "grpo_pause": {"job": jobs["grpo"], "order": "pause"},
         "full": {"job": jobs["full"]},
+        "tower": {"job": jobs["tower"]},
         "from_one": {"job": jobs["constant"] | FSDP},
         "pause": {"job": job | FSDP, "order": "pause"},
         "cancel": {"job": job | DDP, "order": "cancel"},
@@ -133,11 +144,14 @@ def test_two_ranks_sample_and_learn_what_one_does(seen, jobs, folder, assert_as_
     assert seen["grpo_pause"] == [{"stopped": "pause"}] * 2
 
 
-def test_two_ranks_train_a_whole_model_as_one_does(seen, jobs, folder, assert_as_on_one_device):
-    for report in seen["full"]:
+@pytest.mark.parametrize("name", ["full", "tower"])
+def test_two_ranks_train_a_whole_model_or_a_tower_as_one_does(
+    seen, jobs, folder, assert_as_on_one_device, name
+):
+    for report in seen[name]:
         assert "error" not in report, report["error"]
         assert report["export_check"]["passed"]
-    assert_as_on_one_device(jobs["full"], folder / "full")
+    assert_as_on_one_device(jobs[name], folder / name)
 
 
 def test_a_sharded_base_is_cast_to_bf16(seen, jobs, folder, assert_as_on_one_device):

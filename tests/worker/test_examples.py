@@ -6,8 +6,9 @@ import pytest
 from safetensors.torch import load_file
 
 import loraworks
+from examples import forms
 from loraworks.spec.config_file import read_config
-from tests.support import tiny
+from tests.support import tiny, vision
 from tests.support.service import Service, eventually
 
 pytestmark = pytest.mark.examples
@@ -46,7 +47,12 @@ def results(output):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_killed_job_ends_as_an_unbroken_run(service, settings, tmp_path, name):
     job = read_config(Path(f"examples/{name}.yaml")) | PINNED
-    job["base_model"] = tiny.save_model(tmp_path / "base", KINDS.get(name, "llama"))
+    if name == "vision":
+        train, test = (str(forms.write(tmp_path, *each)) for each in (("train", 12), ("test", 3)))
+        job |= {"dataset_path": train, "evaluations": [job["evaluations"][0] | {"path": test}]}
+        job["base_model"] = vision.save_checkpoint(tmp_path / "base", "idefics3")
+    else:
+        job["base_model"] = tiny.save_model(tmp_path / "base", KINDS.get(name, "llama"))
     if "teacher_model" in job:
         job["teacher_model"] = tiny.save_model(tmp_path / "teacher", "qwen3")
     if "initial_adapter" in job:

@@ -72,7 +72,7 @@ class PictureFiles:
 
     def _find(self, name: str) -> Path | zipfile.ZipInfo | None:
         if not self._folder:
-            return self._members[1].get(composed(name))
+            return self._members[1].get(composed(name)) if self._archive else None
         for form in ("NFC", "NFD"):
             path = self._folder / unicodedata.normalize(form, name)
             if os.path.isfile(path):  # noqa: PTH113 (Path's raises on a name that the system rejects)

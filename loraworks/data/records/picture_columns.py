@@ -43,16 +43,16 @@ def has_picture_column(fields: dict[str, Any]) -> bool:
     return any(_rank(column, cell) is not None for column, cell in fields.items())
 
 
-def take_pictures(unused: list[UnusedField]) -> list[Any]:
-    """Remove the columns of pictures from a row's unused fields, and return their pictures in order.
+def take_pictures(unused: list[UnusedField]) -> dict[str, list[Any]]:
+    """Remove the columns of pictures from a row's unused fields, and return the pictures of each.
 
     Beside those, a file's name or address only says where a picture came from.
     """
     ranks = {n: _rank(each.path, each.value) for n, each in enumerate(unused) if each.level == "column"}
     best = min((rank for rank in ranks.values() if rank is not None), default=None)
     if best is None:
-        return []
-    found = [picture for n in ranks if ranks[n] == best for picture in pictures_in_cell(unused[n].value)]
+        return {}
+    found = {unused[n].path: pictures_in_cell(unused[n].value) for n in ranks if ranks[n] == best}
     for n, rank in ranks.items():
         if rank is not None and (rank == 1 or hint_of(unused[n].path) is Hint.FILE):
             unused[n] = unused[n]._replace(value=None)

@@ -55,14 +55,14 @@ _TEXT_USES = {
 def explain(findings: Sequence[Finding], ignored: Sequence[str]) -> str:
     """Return the error message for all of a dataset's questions."""
     lines = [f'{each.record.place}: "{each.path[:100]}" {_question(each)}' for each in findings]
-    listed = ", ".join(map(_quoted, [*ignored, *(each.path[:1000] for each in findings)]))
+    listed = ", ".join(map(quoted, [*ignored, *(each.path[:1000] for each in findings)]))
     them = "it has" if len(findings) == 1 else "they have"
     return "\n".join(
         [*lines, f"If {them} no bearing on what should be learnt, set ignore_columns=[{listed}]."]
     )
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     """Return a name so that YAML reads it as the same text."""
     plain = re.fullmatch(r"[^\W\d][\w.]*", name) and name.lower() not in (
         "yes",
@@ -77,7 +77,7 @@ def _quoted(name: str) -> str:
 
 
 def _question(finding: Finding) -> str:
-    path = _quoted(finding.path)
+    path = quoted(finding.path)
     match finding.concern:
         case Concern.MEDIA:
             return (
@@ -156,7 +156,7 @@ def _about_text(finding: Finding, path: str) -> str:
     if "." in finding.path and finding.path.partition(".")[0] in columns.values():
         return f"{problem} To train on it, move it into a message's content or into a column of its own."
     if "text" in columns and part not in ("messages", "input_ids"):
-        text = _quoted(columns["text"])
+        text = quoted(columns["text"])
         if finding.record.targets:
             return f"{problem} To read both texts, set columns.text={text} and columns.text_pair={path}."
         prompt, answer = (text, path) if part in ("completion", "reasoning") else (path, text)
@@ -179,7 +179,7 @@ def _about_text(finding: Finding, path: str) -> str:
     if part == "passage":
         return f"{problem} To put it before the prompt, set {as_context}."
     if part == "rejected":
-        chosen = _quoted(columns.get("completion") or columns["chosen"])
+        chosen = quoted(columns.get("completion") or columns["chosen"])
         return f"{problem} To train with DPO, set columns.chosen={chosen} and columns.rejected={path}."
     if part == "messages" and not _is_whole_conversation(finding.value):
         return f'{problem} To train on it, write each path through the replies as one "messages" list.'

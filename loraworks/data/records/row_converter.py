@@ -24,6 +24,7 @@ from loraworks.data.records.pictures import (
     PictureReader,
     with_pictures,
 )
+from loraworks.data.records.questions import quoted
 from loraworks.data.records.record import Record
 from loraworks.data.records.shapes import prompt
 from loraworks.data.records.shapes.shape import NestedShape, RowParts, Shape, SkipRow
@@ -249,11 +250,25 @@ class RowConverter:
         if pictures and record.messages is None:
             raise RowError("it has pictures, which need a prompt and an answer. Name those in columns.")
         if record.messages is not None:
-            guesses = self.finds_picture_columns and self._picture_column is None
-            pictures = take_pictures(unused) if guesses and unused else pictures
-            read = partial(self._pictures.read, table=table)
-            record = with_pictures(record, read, pictures, self._lists_pictures)
+            record = self._with_pictures(record, pictures, unused, table)
         return ConvertedRow(record, match, unused, row.notes, fields)
+
+    def _with_pictures(
+        self, record: Record, named: list[Any], unused: list[UnusedField], table: str
+    ) -> Record:
+        """Read the pictures of a conversation's parts, and those of `columns.images` or of unused columns."""
+        guesses = unused and self.finds_picture_columns and self._picture_column is None
+        found = take_pictures(unused) if guesses else {}
+        listed = [*named, *(picture for pictures in found.values() for picture in pictures)]
+        try:
+            return with_pictures(
+                record, partial(self._pictures.read, table=table), listed, self._lists_pictures
+            )
+        except RowError as error:
+            if not found:
+                raise
+            ignored = ", ".join(map(quoted, [*self._spec.ignore_columns, *found]))
+            raise RowError(f"{error} To use no pictures, set ignore_columns=[{ignored}].") from None
 
     def _match(self, layout: _Layout, own: Fields, fields: Fields) -> Match:
         matches, usual = _matching(layout, fields), self.usual

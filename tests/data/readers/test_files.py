@@ -43,7 +43,10 @@ def test_a_folder_is_its_files_in_order(tmp_path):
         saved(tmp_path, name, content)
     records, tally = read(tmp_path)
     assert records == EXPECTED
-    assert ["x.png" in tally.notes[0], "meant to be held out" in tally.notes[1]] == [True, True]
+    assert ["meant to be held out" in tally.notes[0], "1 picture(s) are named by no" in tally.notes[1]] == [
+        True,
+        True,
+    ]
 
 
 def test_a_saved_dataset_is_read_by_split_with_its_label_names(tmp_path):

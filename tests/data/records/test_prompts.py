@@ -54,7 +54,7 @@ def test_the_model_reads_the_prompt_and_the_grader_the_whole_row(tmp_path, row, 
         ([{"prompt": "When?", "answer": 9}, {"prompt": "Who?", "answer": None}], "line 2: .* no value there"),
         ([{"riddle": "When?", "answer": 9}], r"known to hold a prompt\. Set columns\.prompt"),
         ([{"messages": [ANSWER], "answer": 9}], "no question to answer"),
-        ([{"prompt": "What is this?", "image": "a.png", "answer": 9}], '"image"'),
+        ([{"prompt": "What is this?", "image": "a.png", "answer": 9}], '"a.png" is missing'),
     ],
 )
 def test_a_row_that_cannot_be_answered_or_graded_is_refused_without_a_model(tmp_path, rows, message):
