@@ -54,9 +54,10 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def check_header(content: bytes) -> None:
-    with _opened(content):
-        pass
+def check_header(content: bytes) -> Size:
+    """Return the image's size as it is stored, without decoding it."""
+    with _opened(content) as image:
+        return image.size
 
 
 def upright_size(content: bytes) -> Size:
