@@ -106,7 +106,8 @@ def confine(
             )
             raise SpecError(
                 f'{param} "{value}" leads outside the data roots{through}. Move it into one of '
-                f"{', '.join(map(str, roots))}, upload it, or add its folder to LORAWORKS_DATA_ROOTS.",
+                f"{', '.join(map(str, roots))}, upload it (a folder as a zip), or add its folder to "
+                "LORAWORKS_DATA_ROOTS.",
                 param,
             )
         return os.path.normpath(path) if ".." not in path.parts else os.path.realpath(path)
