@@ -1,4 +1,4 @@
-"""This machine's caches of tokens, latents and logits: their size limit, and removing deleted uploads.
+"""This machine's caches of tokens, pictures and tensors: their size limit, and removing deleted uploads.
 
 Jobs that read the same uploads share a folder, `cache/jobs/<hash>/`, whose `uploads.json` lists their ids.
 Every API process and worker compares those lists with the database, so a deletion reaches each machine, also
@@ -26,7 +26,7 @@ from loraworks.formats import outputs, token_cache
 from loraworks.system.locks import locked
 
 _UPLOADS, _FORMAT_VERSION = "uploads.json", 1
-_READ_AT_EACH_STEP = ("images", "teachers")
+_READ_AT_EACH_STEP = ("images", "teachers", "towers")
 _TRIM_SECONDS = 60
 _JUST_WRITTEN_SECONDS = 60  # a job maps a token entry into memory right after it has written it
 

@@ -55,7 +55,7 @@ def test_a_folder_whose_list_of_uploads_cannot_be_read_is_deleted(store, listed)
     assert not folder.exists()
 
 
-@pytest.mark.parametrize("kind", ["images", "teachers"])
+@pytest.mark.parametrize("kind", ["images", "teachers", "towers"])
 def test_the_least_recently_used_go_first_but_not_what_a_running_job_reads(store, kind):
     with caches.cache_folder(store, ["a"]) as idle:
         entries = {"idle": entry(idle, kind, "x", 4), "new": entry(idle, "tokens", "x", 1)}
