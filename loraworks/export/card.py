@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from loraworks.data.prepare import PreparedData
+from loraworks.export.derived_cards import ABOUT_THE_PROCESSOR
 from loraworks.export.serving import serving_with_vllm
 from loraworks.formats import outputs
 from loraworks.formats.report import ExportedStep
@@ -26,9 +27,12 @@ def model_card(spec: Spec, data: PreparedData, exported: ExportedStep, folder: P
 def _front_matter(spec: Spec, data: PreparedData) -> str:
     full, encoder = spec.method == "full", data.vocabulary.architecture == "encoder"
     lines = [f"base_model: {json.dumps(spec.base_model)}"] if HUB_ID.fullmatch(spec.base_model) else []
+    task = (
+        "text-classification" if encoder else "image-text-to-text" if data.has_pictures else "text-generation"
+    )
     lines += [
         f"library_name: {'transformers' if full else 'peft'}",
-        f"pipeline_tag: {'text-classification' if encoder else 'text-generation'}",
+        f"pipeline_tag: {task}",
         f"tags: [{'' if full else 'lora, '}loraworks]",
     ]
     return "\n".join(["---", *lines, "---"])
@@ -46,6 +50,10 @@ def _facts(spec: Spec, data: PreparedData, exported: ExportedStep) -> str:
         "Training sequences": len(data.train),
         "Steps": exported.exported_step,
         "Rank and alpha": f"{spec.rank}, {spec.alpha:g}" if spec.method == "lora" else None,
+        "Also trained": {"projector": "the projector", True: "the projector and the vision tower"}.get(
+            spec.train_vision
+        ),
+        "Most pixels of a picture": spec.max_image_pixels and f"{spec.max_image_pixels:,}",
         "Quantisation of the base": None if spec.quantization == "none" else spec.quantization,
         "Heads": ", ".join(f"{head.name} ({head.kind})" for head in spec.heads) or None,
         "Learning rate": f"{spec.learning_rate:g}, {spec.lr_scheduler}",
@@ -62,7 +70,8 @@ def _loading(spec: Spec, data: PreparedData) -> str:
     vocabulary, auto = data.vocabulary, model_class(data.vocabulary.config).__name__
     folder = outputs.MODEL if spec.method == "full" else outputs.ADAPTER
     trust = ", trust_remote_code=True" if trusted(spec.base_reference) else ""
-    code = [f"from transformers import {auto}, AutoTokenizer, GenerationConfig", ""]
+    reader = "processor" if data.has_pictures else "tokenizer"
+    code = [f"from transformers import {auto}, Auto{reader.title()}, GenerationConfig", ""]
     if spec.method == "full":
         code += [f"model = {auto}.from_pretrained({folder!r}{trust})"]
     else:
@@ -74,14 +83,16 @@ def _loading(spec: Spec, data: PreparedData) -> str:
         code += [f"model = PeftModel.from_pretrained(model, {folder!r})"]
     if vocabulary.architecture == "decoder":
         code += [f"model.generation_config = GenerationConfig.from_pretrained({folder!r})"]
-    code += [f"tokenizer = AutoTokenizer.from_pretrained({folder!r}{trust})"]
+    code += [f"{reader} = Auto{reader.title()}.from_pretrained({folder!r}{trust})"]
     paragraphs = [
         "## Loading it",
         f"Run this page's code and commands in the folder that holds `{folder}/`.",
-        "Use the tokenizer and any generation config in this folder: they have the chat template and the\n"
+        f"Use the {reader} and any generation config in this folder: they have the chat template and the\n"
         "stop tokens of training.",
         "\n".join(["```python", *code, "```"]),
     ]
+    if data.has_pictures:
+        paragraphs.append(ABOUT_THE_PROCESSOR)
     if spec.method == "lora" and auto == "AutoModelForImageTextToText":
         paragraphs.append(
             "Use this class even for text alone. `AutoModelForCausalLM` may build a class with other module\n"
@@ -93,7 +104,7 @@ def _loading(spec: Spec, data: PreparedData) -> str:
 
 
 def _serving(spec: Spec, data: PreparedData, folder: Path) -> str:
-    serving = serving_with_vllm(spec, data.vocabulary.config, folder)
+    serving = serving_with_vllm(spec, data.vocabulary.config, folder, data.has_pictures)
     paragraphs = ["## Serving it with vLLM"]
     if serving.reasons_to_merge:
         paragraphs.append("Merge this adapter into its base, and serve the result:")

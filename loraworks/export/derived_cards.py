@@ -8,6 +8,12 @@ from loraworks.formats import outputs
 from loraworks.hub.references import on_hub
 from loraworks.models.description import ExportDescription
 
+ABOUT_THE_PROCESSOR = (
+    "The processor in this folder scales pictures as they were scaled in training. Give its\n"
+    '`apply_chat_template` each picture as a part of a user\'s turn, `{"type": "image", "path": FILE}`.\n'
+    "For some families, transformers loads the processor only if torchvision is installed."
+)
+
 
 def write_merged_card(run: ExportDescription, folder: Path) -> None:
     usage = [
@@ -15,9 +21,13 @@ def write_merged_card(run: ExportDescription, folder: Path) -> None:
         "The LoRA adapter is merged into its base, so transformers loads the model with no PEFT. Its\n"
         "tokenizer and any generation config have the chat template and the stop tokens of training.",
     ]
+    metadata = ["library_name: transformers", "tags: [loraworks]"]
+    if run.reads_pictures:
+        metadata.append("pipeline_tag: image-text-to-text")
+        usage += ["Load it with `AutoModelForImageTextToText` and `AutoProcessor`.", ABOUT_THE_PROCESSOR]
     if run.system_prompt:
         usage.append(f"Send the `system_prompt` in `{outputs.DESCRIPTION}` with each request.")
-    _write(run, folder, ["library_name: transformers", "tags: [loraworks]"], "Merged model", usage)
+    _write(run, folder, metadata, "Merged model", usage)
 
 
 def write_gguf_card(run: ExportDescription, folder: Path, quantization: str, notes: Sequence[str]) -> None:

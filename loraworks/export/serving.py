@@ -21,7 +21,9 @@ class Serving:
     reasons_to_merge: list[str]
 
 
-def serving_with_vllm(spec: Spec, model_config: PreTrainedConfig, folder: Path) -> Serving:
+def serving_with_vllm(
+    spec: Spec, model_config: PreTrainedConfig, folder: Path, reads_pictures: bool = False
+) -> Serving:
     """Return how to serve the decoder whose adapter, or whole model, is in `folder`."""
     trust = ["--trust-remote-code"] if trusted(spec.base_reference) else []
     if spec.method == "full":
@@ -31,6 +33,8 @@ def serving_with_vllm(spec: Spec, model_config: PreTrainedConfig, folder: Path) 
         reasons.append(f"vLLM loads no adapters for {model_config.model_type} models.")
     if spec.quantization != "none":
         reasons.append(f"It was trained on the base in {spec.quantization}, and a merge keeps those weights.")
+    if reads_pictures or spec.max_image_pixels:
+        reasons.append("vLLM would scale pictures as the base does, and a merge has the size of training.")
     if reasons:
         merge = f"loraworks merge {outputs.ADAPTER} --output {_MERGED}"
         return Serving([merge, shlex.join(["vllm", "serve", _MERGED, *trust])], reasons)

@@ -5,6 +5,7 @@ vLLM refuses some of what PEFT can store, and ignores some more with no error. T
 """
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -15,6 +16,7 @@ from loraworks.formats import outputs
 
 MAX_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that `--max-lora-rank` accepts, from 8
 CHAT_TEMPLATE = "chat_template.jinja"
+_READS_PICTURES = re.compile(r"\b(vision_model|vision_tower|visual|connector|multi_modal_projector)\.")
 
 
 class AdapterConfig(BaseModel):
@@ -52,7 +54,9 @@ def unsupported_content(folder: Path) -> Iterator[str]:
         yield "It has trained biases, which vLLM refuses."
     if any(".lora_embedding_" in name or ".lm_head.lora_" in name for name in tensors):
         yield "It adapts the embedding or the output head, which vLLM supports for only some models."
-    if config.target_parameters:
+    if any(map(_READS_PICTURES.search, tensors)):
+        yield "It adapts the vision tower or the projector (train_vision), which vLLM ignores."
+    if not all(map(_READS_PICTURES.search, config.target_parameters or ())):
         yield (
             "It adapts fused experts, where a gate and up projection share one adapter of twice the rank. "
             "vLLM reads that layout for only a few models, and ignores it for the others."

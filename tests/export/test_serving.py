@@ -6,7 +6,8 @@ from peft import LoraConfig, get_peft_model
 import loraworks
 from loraworks import Spec
 from loraworks.export.serving import serving_with_vllm
-from tests.support import tiny
+from loraworks.export.vllm_rules import unsupported_content
+from tests.support import families, tiny
 from tests.support.exports import card_commands
 
 
@@ -48,6 +49,26 @@ def test_what_vllm_cannot_load_is_merged_first(tmp_path, options, words):
     (reason,) = found.reasons_to_merge
     assert words in reason
     assert found.commands == ["loraworks merge adapter --output merged", "vllm serve merged"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("idefics3", {"target_modules": ["modality_projection.proj"]}),
+        ("qwen3_vl", {"target_modules": ["qkv"]}),
+        ("mistral3", {"target_modules": ["linear_1"]}),
+        (
+            "gemma3",
+            {"target_modules": [], "target_parameters": ["multi_modal_projector.mm_input_projection_weight"]},
+        ),
+    ],
+)
+def test_an_adapter_on_the_tower_or_the_projector_is_merged_first(tmp_path, family, options):
+    base = families.published_class(family)._from_config(families.config(family))
+    get_peft_model(base, LoraConfig(**options)).save_pretrained(tmp_path)
+    (reason,) = unsupported_content(tmp_path)
+    assert "train_vision" in reason
 
 
 def test_a_base_whose_code_is_trusted_is_served_with_that_code(tmp_path, monkeypatch):

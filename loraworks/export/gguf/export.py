@@ -102,6 +102,11 @@ def _whole_model(run: ExportDescription, scratch: Path, progress: ProgressReport
 
 def _notes(run: ExportDescription, prompts: Prompts) -> list[str]:
     notes = ["The file generates text, and does not have the run's heads."] if run.heads else []
+    if run.reads_pictures:
+        notes.append(
+            "The run was trained on pictures, but this file is text-only. To use it with pictures, serve "
+            "the adapter or a merge."
+        )
     if "enable_thinking" in prompts.fixed_variables:
         notes.append("Thinking is off, as it was in training, and a request cannot turn it on.")
     if not run.chat:

@@ -192,3 +192,9 @@ def test_the_notes_say_where_ollamas_prompt_differs(run, tmp_path):
     (note,) = (note for note in result.notes if "not that of training" in note)
     assert "several turns" in note and "one question" not in note and "where training has `'4\\n4." in note
     assert note in (tmp_path / "out/README.md").read_text()
+
+
+def test_the_file_of_a_run_on_pictures_is_said_to_be_text_only(run, tmp_path):
+    seen = edited(run, tmp_path / "adapter", "loraworks.json", lambda file: file.update(reads_pictures=True))
+    assert "this file is text-only" in export_gguf(seen, tmp_path / "out").notes[0]
+    assert "this file is text-only" in (tmp_path / "out/README.md").read_text()
