@@ -4,7 +4,7 @@ import posixpath
 import re
 from typing import Any
 
-from loraworks.importing import chat_templates
+from loraworks.importing import chat_templates, pictures
 from loraworks.importing import training_arguments as shared
 from loraworks.importing.datasets import (
     DatasetEntry,
@@ -16,6 +16,7 @@ from loraworks.importing.datasets import (
 from loraworks.importing.translation import Scalar, Section, Translation
 
 _OVERLONG = {"drop": "drop", "truncate": "truncate", "raise": "error"}
+_ROW_WITH_PICTURES = 8192  # tokens. Axolotl's default of 512 would drop most such rows here.
 _TRACKERS = {"wandb": "wandb_project use_wandb", "mlflow": "use_mlflow", "tensorboard": "use_tensorboard"}
 # The prompt's column in each of the built-in formats for `rl`.
 _RL_PROMPTS = {"intel": "question", "icr": "input", "prompt_pairs": "prompt", "ultra": "prompt"}
@@ -36,7 +37,10 @@ def translate(job: Translation) -> None:
     bits = 4 if adapter == "qlora" else shared.flagged_bits(job)
     shared.set_quantization(job, bits, "load_in_4bit load_in_8bit adapter")
 
+    if "processor_type" in source and "sequence_len" not in source:
+        job.spec["max_seq_length"] = _ROW_WITH_PICTURES
     job.set_default("max_seq_length", 512, "sequence_len")
+    pictures.set_for_axolotl(job)
     overlong = source.get("excess_length_strategy", str, "drop")
     job.set("overlong", _OVERLONG.get(overlong, overlong), "excess_length_strategy")
     _set_data(job)
@@ -80,7 +84,7 @@ def _set_objective(job: Translation) -> None:
 
 
 def _set_target_modules(job: Translation) -> None:
-    modules = job.source.get_list("lora_target_modules")
+    modules = pictures.projections_in(job, job.source.get_list("lora_target_modules"), "lora_target_modules")
     if job.source.get("lora_target_linear", bool):
         if extra := [name for name in modules if name in ("embed_tokens", "lm_head")]:
             message = f"all-linear leaves out {' and '.join(extra)}. List every module in target_modules."

@@ -5,7 +5,7 @@ import posixpath
 from typing import Any
 
 from loraworks.errors import SpecError, did_you_mean, first_line
-from loraworks.importing import chat_templates
+from loraworks.importing import chat_templates, pictures
 from loraworks.importing import training_arguments as shared
 from loraworks.importing.datasets import (
     DatasetEntry,
@@ -97,6 +97,7 @@ def _set_data(job: Translation, request: ForeignConfig, stage: str) -> None:
     source.note_if_set("translated", "dataset eval_dataset dataset_dir", f"Looked up in {DATASET_INFO}.")
     for entry in training + held_out:
         _set_columns(job, entry, stage)
+    pictures.set_for_llamafactory(job, any("images" in entry.columns for entry in training))
     _set_weights(job, training)
     set_datasets(job, training, held_out)
     if source.get("disable_shuffling", bool):
@@ -155,8 +156,8 @@ def _set_columns(job: Translation, entry: DatasetEntry, stage: str) -> None:
         raise section.error("ranking", "must be true for the dpo stage, and only for that stage.")
     section.note_if_set("not_needed", "ranking formatting", "The columns decide the shape.")
     named = section.child("columns")
-    if media := [name for name in ("images", "videos", "audios") if name in named]:
-        raise named.error(media[0], "cannot be imported, since a language model is trained only on text.")
+    if media := [name for name in ("videos", "audios") if name in named]:
+        raise named.error(media[0], "cannot be imported, since only text and pictures are read.")
 
     if stage == "pt":
         entry.columns["text"] = "instruction"
@@ -174,7 +175,7 @@ def _set_columns(job: Translation, entry: DatasetEntry, stage: str) -> None:
             section.note(
                 "different", "formatting", "An input follows its prompt after two line breaks, not one."
             )
-    entry.copy_columns({name: name for name in ("system", "tools", "chosen", "rejected")}, named)
+    entry.copy_columns({name: name for name in ("system", "tools", "chosen", "rejected", "images")}, named)
     if stage == "kto":
         entry.copy_columns({"kto_tag": "label"}, named)
     else:

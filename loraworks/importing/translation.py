@@ -34,6 +34,9 @@ class Section:
     def __contains__(self, name: str) -> bool:
         return self._values.get(name) is not None
 
+    def is_null(self, name: str) -> bool:
+        return name in self._values and name not in self
+
     def names(self) -> list[str]:
         return [name for name in self._values if name in self]
 

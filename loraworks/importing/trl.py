@@ -34,7 +34,10 @@ def translate(job: Translation, objective: str | None) -> None:
     shared.set_target_modules(job, modules, "lora_target_modules target_modules")
     shared.set_quantization(job, shared.flagged_bits(job), "load_in_4bit load_in_8bit")
 
-    job.set_default("max_seq_length", 1024, "max_length")
+    if source.is_null("max_length") and not source.get("packing", bool):  # as TRL advises for pictures
+        source.note("different", "max_length", "A row is still limited, by max_seq_length's default.")
+    else:
+        job.set_default("max_seq_length", 1024, "max_length")
     _set_data(job)
     _set_train_on(job)
 

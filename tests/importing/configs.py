@@ -61,6 +61,12 @@ DATASET_INFO = {
         "columns": {"messages": "conversations"},
         "tags": {"role_tag": "from", "content_tag": "value", "user_tag": "guest", "assistant_tag": "desk"},
     },
+    "seen": {
+        "file_name": "seen.jsonl",
+        "formatting": "sharegpt",
+        "columns": {"messages": "messages", "images": "scans"},
+        "tags": {"role_tag": "role", "content_tag": "content"},
+    },
     "votes": {
         "file_name": "votes.jsonl",
         "columns": {"prompt": "question", "response": "completion", "kto_tag": "liked"},

@@ -12,6 +12,8 @@ from tests.importing.configs import DATASET_INFO
 AXOLOTL = "base_model: a/b\nadapter: lora\ndatasets: [{path: a.jsonl}]\n"
 FACTORY = "model_name_or_path: a/b\ndataset: alpaca\n"
 PAIRS = "model_name_or_path: a/b\ndataset: pairs\nstage: dpo\n"
+SEEN = "model_name_or_path: a/b\ndataset: seen\n"
+AXOLOTL_SEEN = AXOLOTL + "processor_type: AutoProcessor\n"
 TRL = "model_name_or_path: a/b\ndataset_name: c/d\n"
 
 
@@ -30,6 +32,28 @@ def imported(config, **options):
         (FACTORY + "warmup_steps: 9\nlr_scheduler_type: constant", {"warmup_steps": 0}),
         (FACTORY + "stage: pt\ncutoff_len: 100", {"batch_tokens": 800, "block_size": 100}),
         (FACTORY + "stage: pt\npacking: false", {"batch_tokens": None, "batch_size": 8}),
+        (SEEN, {"max_image_pixels": 768 * 768, "train_vision": False}),
+        (
+            SEEN + "image_max_pixels: 4096\nfreeze_vision_tower: false",
+            {"max_image_pixels": 4096, "train_vision": True},
+        ),
+        (SEEN + "freeze_multi_modal_projector: false", {"train_vision": "projector"}),
+        (SEEN + "template: gemma3\nimage_max_pixels: 4096", {"max_image_pixels": None}),
+        (
+            FACTORY + "image_max_pixels: 4096\nfreeze_vision_tower: false",
+            {"max_image_pixels": None, "train_vision": False},
+        ),
+        (AXOLOTL_SEEN + "image_size: 512", {"max_image_pixels": 512 * 512, "max_seq_length": 8192}),
+        (
+            AXOLOTL_SEEN + "image_size: [64, 32]\nsequence_len: 99",
+            {"max_image_pixels": 2048, "max_seq_length": 99},
+        ),
+        (
+            AXOLOTL_SEEN
+            + r"lora_target_modules: 'model.language_model.layers.[\d]+.(mlp|self_attn).(up|q)_proj'",
+            {"target_modules": ["up_proj", "q_proj"]},
+        ),
+        (TRL + "max_length: null", {"max_seq_length": "auto"}),
         (TRL, {"method": "full", "dataset_name": "c/d", "learning_rate": 2e-5, "max_seq_length": 1024}),
         (TRL + "use_peft: true\nbeta: 0.1", {"rank": 16, "dropout": 0.05, "learning_rate": 1e-6}),
         (TRL + "r: 4\ncompletion_only_loss: false", {"rank": 4, "alpha": 8, "train_on": "all"}),
@@ -103,6 +127,7 @@ def test_what_cannot_be_done_is_listed_in_the_file_too_and_no_secret_is():
     [
         (AXOLOTL + "rl: ipo", "rl is ipo, but only"),
         (AXOLOTL + "kd_trainer: true", "set teacher_model"),
+        (SEEN + "freeze_language_model: true", "freeze_language_model cannot be imported"),
         (FACTORY + "stage: dpo\npref_loss: hinge", "pref_loss is hinge"),
         (TRL + "cpo_alpha: 1\nloss_type: sigmoid", "cpo_alpha is set without loss_type: simpo"),
         (TRL + "teacher_model_name_or_path: e/f", "lmbda is 0.5"),
