@@ -13,6 +13,7 @@ import typer
 import loraworks
 from app.cli.options import AsJson
 from app.cli.remote import Key, Url
+from loraworks.client.chats import with_images
 from loraworks.errors import encodable, first_line
 from loraworks.system.strict_json import strict_json
 from loraworks.system.terminal import plain, say
@@ -26,6 +27,12 @@ Turn = dict[str, Any]
 def chat(
     model: Annotated[str, typer.Argument(help="A completed project's id, or a name from /v1/models.")],
     message: Annotated[str | None, typer.Argument(help="Without it, each line of stdin is a turn.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(
+            exists=True, dir_okay=False, help="A picture for the first message. Repeat it for more."
+        ),
+    ] = None,
     base: Annotated[bool, typer.Option("--base", help="Ask the project's base model instead.")] = False,
     system: Annotated[str | None, typer.Option(help="In place of the system prompt from training.")] = None,
     temperature: Annotated[float, typer.Option(min=0, max=2, help="0 is greedy.")] = 0,
@@ -75,6 +82,8 @@ def chat(
             {"role": "tool", "tool_call_id": unanswered.pop(0)["id"]} if unanswered else {"role": "user"}
         )
         turns.append(speaker | {"content": encodable(text)})
+        if image:
+            turns[-1], image = with_images(turns[-1], image), None
         if unanswered:
             continue
         if n > 1 or logprobs is not None:

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from app.cli import display
 from loraworks.data.images.reader import image_readers
 from loraworks.data.readers.rows import dataset_report
 from loraworks.data.records.feedback import has_feedback, has_stray_labels, refuse_equal_labels
-from loraworks.data.records.pictures import with_data_urls
+from loraworks.data.records.pictures import with_data_urls, with_picture_names
 from loraworks.data.records.reader import RecordReader, record_readers
 from loraworks.data.records.record import Record
 from loraworks.errors import DataError, InputError
@@ -72,7 +72,14 @@ def _is_spec_file(path: Path) -> bool:
 def _is_image_dataset(spec: Spec) -> bool:
     """Guess, with no model to go by, whether the dataset is images with at most a table of captions."""
     with suppress(DataError):
-        return next(image_readers(spec, {})).collection.is_image_dataset()
+        return next(image_readers(spec, {})).collection.is_image_dataset() and not _has_conversations(spec)
+    return False
+
+
+def _has_conversations(spec: Spec) -> bool:
+    """Say whether a table such as `metadata.jsonl` has questions about the pictures, and not captions."""
+    with suppress(InputError):
+        return any(record.pictures() for record in islice(_training_readers(spec)[0], _SHOWN_RECORDS))
     return False
 
 
@@ -163,8 +170,12 @@ def _with_model(spec: Spec, jsonl: bool, as_json: bool) -> None:
                     record = next(records)
                 place = dataset | {"row": row, "held_out": number in held_out}
                 for sequence in sequences_of([data.example(number)]):
-                    tokens = {"input_ids": sequence.ids.tolist(), "labels": sequence.labels.tolist()}
-                    _print_line(record.to_json() | place | tokens)
+                    # Inside the library, each picture token has a negative id of its own.
+                    ids = [
+                        data.vocabulary.config.image_token_id if n < 0 else n for n in sequence.ids.tolist()
+                    ]
+                    tokens = {"input_ids": ids, "labels": sequence.labels.tolist()}
+                    _print_line(with_data_urls(record).to_json() | place | tokens)
 
 
 def _print_line(value: dict[str, Any]) -> None:
@@ -190,7 +201,7 @@ def _show_record(record: Record) -> None:
     display.out.print(display.plain(f"\n{record.place}", "dim"))
     sides = {"": record.messages, "chosen ": record.chosen, "rejected ": record.rejected}
     turns = [
-        (side + m["role"], " ".join(Record([m]).texts()).strip())
+        (side + m["role"], " ".join(Record([with_picture_names(m)]).texts()).strip())
         for side, ms in sides.items()
         for m in ms or ()
     ]
@@ -211,12 +222,14 @@ def _show_report(report: Mapping[str, Any]) -> None:
         f"{b['from']:>6} to {b['to']:<6} {'█' * -(-30 * b['count'] // tallest)} {b['count']:,}"
         for b in lengths["histogram"]
     ]
+    pictures = "{distinct:,} in {sequences:,} sequences; {tokens:,} tokens, at most {most_tokens:,} each"
     display.show_facts(
         {
             "Sequences": (
                 f"{report['train_sequences']:,} to train on, {report['held_out_sequences']:,} held out"
             ),
             "Tokens": f"{trained:,} trained of {total:,} ({trained / total:.0%})",
+            "Pictures": pictures.format(**report["pictures"]) if "pictures" in report else None,
             "Truncated": (
                 f"{report['truncated']:,} ({report['truncated_share']:.1%}), "
                 f"at {report['max_seq_length']:,} tokens"
@@ -233,6 +246,9 @@ def _show_report(report: Mapping[str, Any]) -> None:
         display.out.print(
             display.plain(f"\n{sample['dataset']} row {sample['row'] + 1}; trained tokens are in ⟦ ⟧", "dim")
         )
+        for picture in sample.get("pictures", ()):
+            about = "{name}: {width} x {height}, {tokens:,} tokens"
+            display.out.print(display.plain(about.format(**picture), "dim"))
         parts = [
             display.plain(f"⟦{s['text']}⟧", "bold green") if s["trained"] else display.plain(s["text"])
             for s in sample["segments"]

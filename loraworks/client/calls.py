@@ -3,6 +3,7 @@
 import codecs
 import logging
 import os
+import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
@@ -110,6 +111,9 @@ class Client(SweepCalls):
 
     def upload(self, path: str | os.PathLike[str]) -> str:
         """Store a data file, and return its id."""
+        if os.path.isdir(folder := os.path.expanduser(path)):  # noqa: PTH111, PTH112 (Path's may raise)
+            command = shlex.join(["python", "-m", "zipfile", "-c", "data.zip", folder])
+            raise DataError(f"{path} is a folder. Name one file, such as the zip that `{command}` makes.")
         try:
             file = Path(path).expanduser().open("rb")
         except OSError as error:
@@ -447,7 +451,10 @@ class Client(SweepCalls):
             params = params | {"after": page["data"][-1][cursor]}
 
     def chat(self, model: Project | str, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> str:
-        """Return a completed project's answer. `options` are those of `/v1/chat/completions`."""
+        """Return a completed project's answer. `options` are those of `/v1/chat/completions`.
+
+        In all three chat methods, `images` lists picture files, which go ahead of the last message's text.
+        """
         return "".join(self.chat_stream(model, messages, **options))
 
     def chat_completion(

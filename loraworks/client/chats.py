@@ -1,8 +1,11 @@
 """Writing a chat request, and reading its stream."""
 
+import base64
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -11,10 +14,36 @@ from loraworks.client.connection import error_in
 from loraworks.errors import InputError, UnavailableError
 
 
+def _image_part(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return a picture file as a part of a message's content."""
+    try:
+        content = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the picture {path}: {error.strerror}. Name a file on this machine.", "images"
+        ) from None
+    kind = "png" if content[:4] == b"\x89PNG" else "webp" if content[:4] == b"RIFF" else "jpeg"
+    url = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def with_images(turn: Mapping[str, Any], images: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
+    """Return a user's turn with these picture files ahead of its text."""
+    if turn.get("role") != "user":
+        raise InputError("images go into the last message, which must be the user's. End with one.", "images")
+    content = turn.get("content") or []
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return {**turn, "content": [*map(_image_part, images), *parts]}
+
+
 def request_body(
     model: str, messages: str | Sequence[Mapping[str, Any]], options: dict[str, Any]
 ) -> dict[str, Any]:
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+    options = dict(options)
+    if images := options.pop("images", None):
+        files = [images] if isinstance(images, str | os.PathLike) else images
+        turns[-1:] = [with_images(turns[-1] if turns else {}, files)]
     return options | {"model": model, "messages": turns}
 
 

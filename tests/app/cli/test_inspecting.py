@@ -6,6 +6,8 @@ import pytest
 import yaml
 from transformers import AutoTokenizer
 
+from tests.support import tiny, vision
+
 
 @pytest.fixture
 def mix(tmp_path):
@@ -54,3 +56,37 @@ def test_an_error_that_advises_a_setting_says_how_to_pass_it(command, mix, tmp_p
     done = command("data", path)
     assert done.status == 2
     assert "--set" not in done.err
+
+
+@pytest.fixture
+def forms(tmp_path):
+    """A folder in the layout of an image dataset, whose table has questions and answers."""
+    (folder := tmp_path / "forms").mkdir()
+    for n in range(3):
+        vision.picture(n, (20, 14)).save(folder / f"{n}.png")
+    rows = [{"file_name": f"{n}.png", "question": "the ferry", "answer": "pier"} for n in range(3)]
+    tiny.write_jsonl(folder / "metadata.jsonl", rows)
+    return folder
+
+
+def test_questions_about_pictures_are_conversations_with_no_model(command, forms):
+    assert 'user: [picture "0.png"] the ferry' in command("data", forms).out
+    first = command("data", forms, "--jsonl").lines()[0]
+    assert first["messages"] == vision.chat([vision.picture(0, (20, 14)), "the ferry"], "pier")["messages"]
+
+
+def test_captions_of_pictures_are_still_for_stable_diffusion(command, forms):
+    tiny.write_jsonl(
+        forms / "metadata.jsonl", [{"file_name": f"{n}.png", "text": "a pier"} for n in range(3)]
+    )
+    assert "Buckets" in command("data", forms).out
+
+
+def test_a_model_gives_each_pictures_tokens_and_its_own_ids(command, forms, tmp_path):
+    model, processor = vision.save_checkpoint(tmp_path / "base", "idefics3"), vision.processor("idefics3")
+    first = command("data", forms, "--model", model, "--jsonl").lines()[0]
+    expected = vision.model_inputs(processor, first["messages"])["input_ids"][0].tolist()
+    assert first["input_ids"] == expected
+    tokens, shown = expected.count(processor.image_token_id), command("data", forms, "--model", model).out
+    assert f"0.png: 20 x 14, {tokens} tokens" in shown
+    assert f"at most {tokens} each" in shown
