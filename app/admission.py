@@ -8,6 +8,7 @@ down, and a body is parsed and validated off the event loop.
 import asyncio
 import inspect
 import json
+import re
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -32,6 +33,8 @@ Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 T = TypeVar("T")
 
 MAX_JSON_BYTES = 4 * MIB
+MAX_BYTES_WITH_PICTURES = 32 * MIB  # base64 makes a file a third larger
+_PICTURE = re.compile(rb'"url"\s{0,9}:\s{0,9}"data:[^"]*')
 _FREE_CPU_SECONDS = 0.02  # a request that uses less delays nobody, and is not charged
 _MAX_CHARGE_SECONDS = 0.5  # longer work, such as copying a large file, mostly runs without the GIL
 _WAIT_PER_CPU_SECOND = 4
@@ -46,6 +49,7 @@ class Queue:
     max_body_bytes: int = MAX_JSON_BYTES
     per_key: int = 2  # requests at once
     in_all: int | None = None  # of all keys together, which take turns once there are more
+    takes_pictures: bool = False  # if so, their data URLs do not count towards `max_body_bytes`
 
 
 SPECS = Queue("specs", 512 * KIB)  # routes that take a spec, or that read or copy its data
@@ -54,9 +58,9 @@ IMPORTS = Queue("imports")  # parsing another trainer's config
 LISTINGS = Queue("listings")  # routes whose response grows with what the key has stored
 UPLOADS = Queue("uploads")  # moving a received file into storage
 DELETIONS = Queue("deletions")
-CHAT = Queue("chat")
+CHAT = Queue("chat", takes_pictures=True)
 GRADERS = Queue("graders", SPECS.max_body_bytes, per_key=1, in_all=6)  # each may start a process
-PREDICTIONS = Queue("predictions", 512 * KIB)  # on a few inputs, which are tokenised while chats wait
+PREDICTIONS = Queue("predictions", 512 * KIB, takes_pictures=True)  # tokenised while chats wait
 PLAN_WAITS = Queue("plan waits")  # each look at a plan that a request is waiting for
 
 
@@ -175,7 +179,7 @@ class AdmittedRoute(APIRoute):
             request = _ValidatingRequest(original, body_type)
             async with admit(queue, request.state.caller.id) as admission:
                 request.state.admission = admission
-                await _read_body(request, queue.max_body_bytes)
+                await _read_body(request, queue)
                 watcher = asyncio.create_task(_notice_disconnect(request, admission))
                 try:
                     async with _shared_slots(queue):
@@ -194,17 +198,28 @@ async def _notice_disconnect(request: Request, admission: Admission) -> None:
     admission.caller_left.set()
 
 
-async def _read_body(request: Request, max_bytes: int) -> None:
+async def _read_body(request: Request, queue: Queue) -> None:
     """Read even a body that is too large. The server would otherwise discard all of a key's at once."""
     try:
-        if len(await request.body()) <= max_bytes:
-            return
+        body = await request.body()
     except ClientDisconnect:
         raise CallerLeft from None
+    if len(body) <= queue.max_body_bytes:
+        return None
+    if queue.takes_pictures:  # this is measured before parsing, which is slow for anything but long strings
+        return check_size_without_pictures(len(await run_charged(_PICTURE.sub, b"", body)), queue)
     raise TooLargeError(
-        f"The request is larger than this route's limit of {format_size(max_bytes)}. Send data to "
+        f"The request is larger than this route's limit of {format_size(queue.max_body_bytes)}. Send data to "
         "POST /api/v1/datasets, and shorten long settings such as chat_template and system_prompt."
     )
+
+
+def check_size_without_pictures(size: int, queue: Queue) -> None:
+    if size > queue.max_body_bytes:
+        raise TooLargeError(
+            f"The request is larger than this route's limit of {format_size(queue.max_body_bytes)}, which "
+            "does not count the data URLs of image_url parts. Send less text, or predict on a file."
+        )
 
 
 class _ValidatingRequest(Request):

@@ -1,13 +1,14 @@
 """Middleware that checks a request's key and limits its size, before any route reads the body."""
 
 import ipaddress
+import re
 from urllib.parse import urlsplit
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.admission import MAX_JSON_BYTES
+from app.admission import MAX_BYTES_WITH_PICTURES, MAX_JSON_BYTES
 from app.context import Caller
 from app.dashboard.routes import STATIC
 from app.keys import logic as keys
@@ -19,6 +20,7 @@ from loraworks.system.sizes import KIB, format_size
 
 OPEN_PATHS = ("/", "/healthz", "/readyz", "/docs", "/openapi.json")
 MULTIPART_ROOM = 16 * KIB
+_TAKES_PICTURES = re.compile("/v1/chat/completions|/api/v1/projects/[^/]+/predict")
 
 
 def is_loopback(host: str) -> bool:
@@ -58,6 +60,9 @@ class RequestGuard:
             limit = self._max_upload_bytes
             fix = "Compress it, use dataset_path, or raise LORAWORKS_MAX_UPLOAD_BYTES."
             allowed = limit + MULTIPART_ROOM
+        elif _TAKES_PICTURES.fullmatch(scope["path"]):
+            limit = allowed = MAX_BYTES_WITH_PICTURES
+            fix = "Scale its pictures down, or send fewer."
         else:
             limit, allowed, fix = MAX_JSON_BYTES, MAX_JSON_BYTES, "Send data to POST /api/v1/datasets."
         too_large = TooLargeError(f"The request is larger than the limit of {format_size(limit)}. {fix}")

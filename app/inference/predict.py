@@ -6,9 +6,9 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from app.admission import PREDICTIONS, AdmittedRoute, admitted, run_charged
+from app.admission import PREDICTIONS, AdmittedRoute, admitted, check_size_without_pictures, run_charged
 from app.context import Context, Service
-from app.inference import completions, models
+from app.inference import completions, models, pictures
 from app.inference.dispatcher import ChatDispatcher
 from app.inference.predict_schemas import PredictBody, Predictions
 from app.inference.running import PendingChat
@@ -25,13 +25,21 @@ router = APIRouter(prefix="/projects/{id}", tags=["predictions"], route_class=Ad
 async def predict(id: str, body: PredictBody, request: Request, context: Service) -> Response:
     """Each head's label and probabilities for a few inputs. The first request loads the model."""
     model, inference = await run_charged(_with_heads, context, id), request.app.state.inference
+    respond = partial(pictures.holding, context.caller.id, await run_charged(_picture_bytes, body))
     if not isinstance(inference, ChatDispatcher):
         path = f"/api/v1/projects/{model.project.id}/predict"
         key = request.headers.get("authorization", "").encode("ascii", "ignore").decode()
-        return completions.CancelOnDisconnect(partial(completions.forward, inference, body, key, path=path))
+        return respond(partial(completions.forward, inference, body, key, path=path))
     base_model = await run_charged(models.base_of, context, model.project)
     pending = PendingChat(context.caller.id, model, base_model, dict(body), kind=PredictRequest)
-    return completions.CancelOnDisconnect(partial(_answer, inference, pending))
+    return respond(partial(_answer, inference, pending))
+
+
+def _picture_bytes(body: PredictBody) -> int:
+    """Return the size of the pictures. Messages have many forms, in which a data URL may also be text."""
+    size = sum(map(len, body.picture_urls()))
+    check_size_without_pictures(len(body.model_dump_json(include={"inputs"})) - size, PREDICTIONS)
+    return size
 
 
 def _with_heads(context: Context, project_id: str) -> models.Model:

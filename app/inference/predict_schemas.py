@@ -1,6 +1,7 @@
 """What the route that predicts on a few inputs takes and answers with."""
 
 import json
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictStr, field_validator
@@ -17,7 +18,8 @@ _Input = Annotated[
 
 class PredictBody(SettingsGroup):
     inputs: Annotated[list[_Input], Field(min_length=1, max_length=64)]
-    """Each is a text, a sentence pair as `{"text": ..., "text_pair": ...}`, or a list of messages."""
+    """Each is a text, a sentence pair as `{"text": ..., "text_pair": ...}`, or a list of messages,
+    whose user turns may have `image_url` parts."""
     top_labels: TopLabels = 100
     """How many of each head's likeliest labels get their probability listed."""
 
@@ -27,6 +29,15 @@ class PredictBody(SettingsGroup):
         if (text := json.dumps(inputs, ensure_ascii=False)) != encodable(text):
             raise ValueError("should be valid Unicode, but has half of a surrogate pair")
         return inputs
+
+    def picture_urls(self) -> Iterator[str]:
+        turns = (turn for each in self.inputs if isinstance(each, list) for turn in each)
+        for turn in turns:
+            content = turn.get("content")
+            for part in content if turn.get("role") == "user" and isinstance(content, list) else ():
+                match part:
+                    case {"type": "image_url", "image_url": {"url": str(url)}}:
+                        yield url
 
     @classmethod
     def hint_for(cls, unknown: str) -> str:

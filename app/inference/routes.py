@@ -8,7 +8,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 
 from app.admission import CHAT, LISTINGS, AdmittedRoute, admitted, run_charged
 from app.context import Service
-from app.inference import completions, models, schemas
+from app.inference import completions, models, pictures, schemas
 from app.inference.dispatcher import ChatDispatcher
 from app.inference.running import PendingChat
 from app.inference.schema_checks import check_schemas
@@ -70,11 +70,12 @@ async def create_chat_completion(body: schemas.ChatRequest, request: Request, co
     """
     model, inference = await run_charged(models.find, context, body.model), request.app.state.inference
     await run_charged(check_schemas, context, body)
-    if (vllm := request.app.state.vllm) and (served := await vllm.find(model)):
-        return completions.CancelOnDisconnect(partial(vllm.answer, served, body, context.caller.id))
+    respond = partial(pictures.holding, context.caller.id, picture_bytes := body.picture_bytes())
+    if (vllm := request.app.state.vllm) and (served := await vllm.find(model, bool(picture_bytes))):
+        return respond(partial(vllm.answer, served, body, context.caller.id))
     if not isinstance(inference, ChatDispatcher):
         key = request.headers.get("authorization", "").encode("ascii", "ignore").decode()
-        return completions.CancelOnDisconnect(partial(completions.forward, inference, body, key))
+        return respond(partial(completions.forward, inference, body, key))
     base_model = await run_charged(models.base_of, context, model.project)
     chat = PendingChat(context.caller.id, model, base_model, await run_charged(body.generation_options))
-    return completions.CancelOnDisconnect(partial(completions.generate, inference, chat, body))
+    return respond(partial(completions.generate, inference, chat, body))

@@ -1,9 +1,11 @@
 """OpenAI's schemas for models and chat."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
+from app.admission import MAX_BYTES_WITH_PICTURES
 from app.inference.tool_schemas import MAX_TOOLS, ResponseFormat, Text, Tool, ToolCall, ToolChoice
 from app.openai_base import Body
 from loraworks.chat.requests import FinishReason, OutputRules, TokenLogprobs
@@ -17,6 +19,7 @@ from loraworks.system.strict_json import strict_json
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _MAX_CHOICES = 16
+_DATA_URL = re.compile("data:[^,]{0,100};base64,.", re.IGNORECASE)
 
 
 class TextPart(Body):
@@ -24,12 +27,27 @@ class TextPart(Body):
     text: Text
 
 
+class ImageUrl(Body):
+    url: Annotated[str, Field(max_length=MAX_BYTES_WITH_PICTURES)]
+    """A JPEG, PNG or WebP file as a data URL. A web address is refused, and is never fetched."""
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+    """It is ignored. A picture is scaled as it was in training."""
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class Message(Body):
     neutral: ClassVar = {"annotations": [], "tool_calls": []}
     ignored: ClassVar = ("parsed", "provider_specific_fields")  # that clients add to an answer
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Text | list[TextPart] | None, expect("text, or a list of parts of type text")] = None
+    content: Annotated[
+        Text | list[TextPart | ImagePart] | None,
+        expect('text, or a list of parts of type text and image_url, the latter with {"url": DATA_URL}'),
+    ] = None
     name: Text | None = None
     reasoning_content: Text | None = None
     """An earlier answer's reasoning. The chat template decides whether the model sees it."""
@@ -44,7 +62,23 @@ class Message(Body):
         for name, role in {"tool_calls": "assistant", "tool_call_id": "tool"}.items():
             if getattr(self, name) is not None and self.role != role:
                 raise FieldError(name, f'is only for a message with the role "{role}". Leave it out.')
+        for index, url in self.picture_urls().items():
+            if self.role != "user":
+                raise FieldError(
+                    f"content.{index}", "is a picture, which only a user's turn can have. Move it to one."
+                )
+            if not _DATA_URL.match(url):
+                raise FieldError(
+                    f"content.{index}.image_url.url",
+                    'should be a data URL, which starts as "data:image/png;base64," does. A web address is '
+                    "never fetched, so download the picture and encode it.",
+                )
         return self
+
+    def picture_urls(self) -> dict[int, str]:
+        """Return each picture's URL, by its index among the parts."""
+        parts = enumerate(self.content if isinstance(self.content, list) else ())
+        return {index: part.image_url.url for index, part in parts if isinstance(part, ImagePart)}
 
 
 class StreamOptions(Body):
@@ -113,6 +147,9 @@ class ChatRequest(Body):
         if not isinstance(self.tool_choice, str) and (name := self.tool_choice.function.name) not in names:
             raise FieldError("tool_choice", f'names "{name}", which is not in tools. Add it.')
         return self
+
+    def picture_bytes(self) -> int:
+        return sum(len(url) for message in self.messages for url in message.picture_urls().values())
 
     def rules(self) -> OutputRules:
         choice = self.tool_choice

@@ -65,16 +65,18 @@ class Vllm:
         self._http = httpx.AsyncClient(**self._options, limits=httpx.Limits(keepalive_expiry=2))
         self._adapters, self._running = AdapterFolder(store), Counter[str]()
 
-    async def find(self, model: Model) -> VllmModel | None:
+    async def find(self, model: Model, has_pictures: bool) -> VllmModel | None:
         """Return None, and log the cause, if vLLM would not answer as this model does."""
-        if isinstance(found := await self._model_or_reason(model), VllmModel):
+        if isinstance(found := await self._model_or_reason(model, has_pictures), VllmModel):
             return found
         _warn_once(
             f"A model of {model.project.id} is answered by the inference process, not by vLLM. {found}"
         )
         return None
 
-    async def _model_or_reason(self, model: Model) -> VllmModel | str:
+    async def _model_or_reason(self, model: Model, has_pictures: bool) -> VllmModel | str:
+        if has_pictures:
+            return "The chat has pictures, which vLLM may not scale as they were scaled in training."
         spec = await run_in_threadpool(Spec.parse, model.project.spec)
         if reason := _reason_in_settings(model, spec):
             return reason

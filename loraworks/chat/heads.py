@@ -1,17 +1,25 @@
 """Running a loaded model's heads on a few inputs."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
 from loraworks.chat.head_requests import PredictRequest, PredictResult
 from loraworks.chat.model_cache import LoadedModel
+from loraworks.chat.picture_limits import check_pixels
+from loraworks.data.readers.rows import RowError
+from loraworks.data.records.prediction_inputs import input_record
+from loraworks.data.records.record import PictureFile
 from loraworks.data.tokens.sequences import TokenSequence
 from loraworks.data.tokens.tokenizing import RecordTokenizer
 from loraworks.devices.selection import PRECISIONS, attention_settings
-from loraworks.errors import TooLargeError
+from loraworks.errors import InputError, TooLargeError
+from loraworks.hub.families import family_of
 from loraworks.inference.heads import Head
 from loraworks.inference.loading import prediction_spec, tokenize_inputs, trained_heads
 from loraworks.inference.text_model import TextModel
@@ -41,6 +49,9 @@ def predict(loaded: LoadedModel, request: PredictRequest) -> PredictResult:
         run, device = ExportDescription.read(Path(request.source.export)), loaded.model.device
         spec, heads = prediction_spec(run, device.type), trained_heads(run, loaded.vocabulary, device)
         own = _loaded_heads[loaded.model] = _Heads(run, spec, heads, RecordTokenizer(spec, loaded.vocabulary))
+    check_pixels(pictures := list(_pictures(request.inputs, own)), "inputs")
+    if pictures and not (own.run.chat and family_of(loaded.vocabulary.config).vision):
+        raise InputError("inputs has a picture, but this model reads only text. Leave it out.", "inputs")
     sequences = tokenize_inputs(request.inputs, own.tokenizer, own.spec, own.run.chat)
     _check_size(sequences, own.heads, request.top_labels)
     dtype = PRECISIONS[own.run.mixed_precision]
@@ -50,6 +61,12 @@ def predict(loaded: LoadedModel, request: PredictRequest) -> PredictResult:
     return PredictResult(
         data=data, truncated=[index for index, each in enumerate(sequences) if each.truncated]
     )
+
+
+def _pictures(inputs: list[Any], own: _Heads) -> Iterator[PictureFile]:
+    for given in inputs:
+        with suppress(RowError):  # `tokenize_inputs` reports it, with its place
+            yield from input_record(given, own.spec, own.run.chat).pictures()
 
 
 def _check_size(sequences: list[TokenSequence], heads: list[Head], top_labels: int) -> None:

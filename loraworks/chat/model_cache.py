@@ -13,10 +13,11 @@ from transformers import PreTrainedModel
 
 from loraworks.chat.constraints import Constraints
 from loraworks.chat.envelopes import MAX_MODELS
+from loraworks.chat.picture_limits import check_pixels
 from loraworks.chat.requests import ModelSource
 from loraworks.data.readers.rows import RowError
 from loraworks.data.records.pictures import with_embedded_pictures
-from loraworks.data.records.record import Message, Tools
+from loraworks.data.records.record import Message, Record, Tools
 from loraworks.data.rendering.renderer import TemplateDropsPictures
 from loraworks.data.rendering.responses import ResponseFormat
 from loraworks.data.tokens.tokenizing import Prompt, RecordTokenizer
@@ -75,9 +76,9 @@ class LoadedModel:
         if kwargs and (problem := self.record_tokenizer.renderer.template.unread_variable(kwargs)):
             raise InputError(problem, "chat_template_kwargs")
         try:
-            return self.record_tokenizer.prompt(
-                with_embedded_pictures(messages), self.has_template, tools, kwargs
-            )
+            turns = with_embedded_pictures(messages)
+            check_pixels(Record(turns).pictures(), "messages")
+            return self.record_tokenizer.prompt(turns, self.has_template, tools, kwargs)
         except RowError as error:
             raise InputError(f"messages cannot be used: {error}", "messages") from None
         except (ModelError, TemplateDropsPictures):

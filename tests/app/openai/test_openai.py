@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from tests.chat.stock import greedy, talkative, user
-from tests.support import tiny
+from tests.support import tiny, vision
 from tests.support.service import Service, eventually, refusal
 from tests.support.store import complete
 
@@ -261,7 +261,8 @@ def test_a_job_that_asks_to_be_supervised_does_not_become_kto(client, llama):
     [
         ("logit_bias", {"logit_bias": {"1": 5}}),
         ("store", {"store": True}),
-        ("messages.0.content", {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}),
+        ("messages.0.content", {"messages": user([{"type": "input_audio", "input_audio": {"data": ""}}])}),
+        ("messages", {"messages": user([vision.part(vision.picture(0))])}),
         ("messages", {"messages": [{"role": "assistant", "content": "Yes"}]}),
         ("messages", {"messages": user("tea " * 5000), "stream": True}),
     ],
