@@ -195,6 +195,9 @@ def test_the_notes_say_where_ollamas_prompt_differs(run, tmp_path):
 
 
 def test_the_file_of_a_run_on_pictures_is_said_to_be_text_only(run, tmp_path):
-    seen = edited(run, tmp_path / "adapter", "loraworks.json", lambda file: file.update(reads_pictures=True))
+    def with_pictures(text):
+        return text.replace('"reads_pictures": false', '"reads_pictures": true')
+
+    seen = edited(run, tmp_path / "adapter", "loraworks.json", with_pictures)
     assert "this file is text-only" in export_gguf(seen, tmp_path / "out").notes[0]
     assert "this file is text-only" in (tmp_path / "out/README.md").read_text()
