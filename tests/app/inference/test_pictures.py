@@ -79,6 +79,10 @@ def of_file(content):
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def cached_files(served):
+    return {file for kind in ("tokens", "towers") for file in served.home.glob(f"cache/**/{kind}/**/*")}
+
+
 def ask(served, messages, **options):
     asked = {"model": served.model, "messages": messages, "temperature": 0, "max_tokens": 8}
     return served.official.chat.completions.create(**asked | options)
@@ -141,7 +145,7 @@ def test_only_pictures_may_make_a_request_large(served):
 
 def test_a_zip_is_trained_on_evaluated_predicted_and_merged_and_then_leaves_no_copy(served, forms, tmp_path):
     client, archive = served.client, forms.with_suffix(".zip")
-    upload, caches = client.upload(archive), set(served.home.glob("cache/jobs/*"))
+    upload, caches = client.upload(archive), cached_files(served)
     settings = SETTINGS | {
         "train_vision": "projector",
         "heads": [{"name": "kind", "kind": "classification", "column": "kind"}],
@@ -180,11 +184,10 @@ def test_a_zip_is_trained_on_evaluated_predicted_and_merged_and_then_leaves_no_c
     assert greedy(merged := tmp_path / job["id"] / "merged", 0) == expected[0]
     assert "image-text-to-text" in (merged / "README.md").read_text()
 
-    made = set(served.home.glob("cache/jobs/*")) - caches
-    assert any(any(each.glob("towers/*")) and any(each.glob("tokens/*/pictures.bin")) for each in made)
+    made = cached_files(served) - caches
+    assert {"towers", "pictures.bin"} <= {part for file in made for part in file.parts}
     client.request("DELETE", f"/datasets/{upload}")
-    eventually(lambda: not any(folder.exists() for folder in made), 30)
-    assert not list(served.home.glob("cache/towers/*"))
+    eventually(lambda: not any(file.exists() for file in made), 30)
 
 
 def test_a_base_model_answers_a_zip_at_the_size_that_is_asked_for(served, forms, tmp_path, command):
