@@ -38,8 +38,7 @@ class PictureProcessor:
 
     def __init__(self, vocabulary: Vocabulary, max_pixels: int | None) -> None:
         self._vocabulary, self._max_pixels = vocabulary, max_pixels
-        self._layout = lru_cache(4096)(self._layout_for_size)
-        self._replacements: dict[Layout, str] = {}
+        self._layout = lru_cache(1024)(self._layout_for_size)
 
     def require_vision(self) -> VisionFamily:
         """Return how the model reads pictures, or raise if it reads none."""
@@ -109,34 +108,31 @@ class PictureProcessor:
         described = self._processor.to_json_string() + self._processor.image_processor.to_json_string()
         return hashlib.sha256(f"{described}{transformers.__version__}".encode()).hexdigest()[:32]
 
-    def picture(self, file: PictureFile) -> Picture:
+    def _picture(self, file: PictureFile) -> tuple[Picture, str]:
         """Raises `RowError` if the file is not a picture that the model takes."""
         from loraworks.data.readers.pixels import upright_size
 
         content = file.read()
         with _about(file):
-            return Picture(file, self._layout(*upright_size(content)), self.process)
+            layout, text = self._layout(*upright_size(content))
+        return Picture(file, layout, self.process), text
 
-    def _layout_for_size(self, width: int, height: int) -> Layout:
+    def _layout_for_size(self, width: int, height: int) -> tuple[Layout, str]:
+        """Return what any picture of this size becomes, and the text that the processor writes for it."""
         from PIL import Image
 
         from loraworks.data.readers.pixels import size_within
 
         blank = Image.new("RGB", size_within((width, height), _MAX_DECODED_PIXELS), "white")
-        found, vision = self._call(blank, return_text_replacement_offsets=True), self._vocabulary.config
-        if (
-            not 0
-            < (tokens := int((np.array(found["input_ids"]) == vision.image_token_id).sum()))
-            < MAX_TOKENS
-        ):
+        found, config = self._call(blank, return_text_replacement_offsets=True), self._vocabulary.config
+        tokens = int((np.array(found["input_ids"]) == config.image_token_id).sum())
+        if not 0 < tokens < MAX_TOKENS:
             raise RowError(f"it takes {tokens:,} tokens, where 1 to {MAX_TOKENS - 1:,} are possible.")
-        vision = vision.vision_config
-        has_grid = self.require_vision().grid
+        vision, has_grid = config.vision_config, self.require_vision().grid
         columns = int(found["image_grid_thw"][0][2]) // vision.spatial_merge_size if has_grid else 0
         patch = 3 * vision.patch_size**2 * getattr(vision, "temporal_patch_size", 1)
         layout = Layout(width, height, tokens, columns, math.prod(np.shape(found["pixel_values"])) // patch)
-        self._replacements[layout] = found["text_replacement_offsets"][0][0]["replacement"]
-        return layout
+        return layout, found["text_replacement_offsets"][0][0]["replacement"]
 
     def _call(self, image: Any, **options: Any) -> Any:
         processor = self._processor
@@ -155,12 +151,12 @@ class PictureProcessor:
 
     def expanded(self, rendered: Rendered) -> tuple[Rendered, list[Picture]]:
         """Replace the template's token for each picture with the text that the processor writes for it."""
-        pictures, (text, *rest) = list(map(self.picture, rendered.pictures)), rendered.text.split(self.token)
+        found, (text, *rest) = list(map(self._picture, rendered.pictures)), rendered.text.split(self.token)
         spans = np.array(rendered.spans, np.int64).reshape(-1, 2)
-        for picture, after in zip(pictures, rest, strict=True):
-            replacement = self._replacements[picture.layout]
+        for (_, replacement), after in zip(found, rest, strict=True):
             spans[spans > len(text)] += len(replacement) - len(self.token)
             text += replacement + after
+        pictures = [picture for picture, _ in found]
         return rendered._replace(text=text, spans=[(a, b) for a, b in spans.tolist()]), pictures
 
     def marked(self, ids: list[int], pictures: Sequence[Picture]) -> list[int]:
