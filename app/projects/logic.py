@@ -19,7 +19,7 @@ from app.projects.run_length import check_new_length
 from app.store import attempts, cleanup, disk, inputs, jobs, layout
 from app.store.database import now
 from app.store.idempotency import created_once
-from app.store.tables import JobRow, ProjectDatasetRow, ProjectRow
+from app.store.tables import JobRow, ProjectDatasetRow, ProjectRow, TrialRow
 from loraworks.errors import ConflictError, InputError, NotFoundError, SpecError, StorageError
 from loraworks.formats import outputs
 from loraworks.ipc.job_kinds import TRAIN
@@ -288,10 +288,23 @@ def _settings_before_edit(project: ProjectRow) -> dict[str, JsonValue]:
     return {name: then[name] for name in then if then[name] != today[name] and name not in ignored}
 
 
+def _sweep_trials(session: Session, projects: Sequence[ProjectRow]) -> dict[str | None, dict[str, Any]]:
+    rows = session.scalars(select(TrialRow).where(TrialRow.project_id.in_([each.id for each in projects])))
+    return {
+        row.project_id: {
+            "sweep_id": row.sweep_id,
+            "number": row.number,
+            "was_pruned": (row.outcome or {}).get("status") == "pruned",
+        }
+        for row in rows
+    }
+
+
 def describe(context: Context, session: Session, projects: Sequence[ProjectRow]) -> list[dict[str, Any]]:
     trainings = [project.job for project in projects]
     seconds = attempts.running_seconds(session, trainings)
     owners = keys.owner_names(session, context.caller, {project.owner for project in projects})
+    trials = _sweep_trials(session, projects)
 
     def one(project: ProjectRow, job_progress: dict[str, Any]) -> dict[str, Any]:
         folder = (location := output_location(project)) and context.storage.display_path(location)
@@ -306,6 +319,7 @@ def describe(context: Context, session: Session, projects: Sequence[ProjectRow])
             "owner_id": project.owner or None,
             "owner_name": owners.get(project.owner),
             "settings_before_edit": _settings_before_edit(project),
+            "sweep_trial": trials.get(project.id),
             "log_file": folder and f"{folder}/{outputs.LOG}",
             "output_path": folder,
             "verdicts": (project.job.result or {}).get("verdicts", []),

@@ -44,6 +44,12 @@ class Progress(BaseModel):
     error_message: str | None = None
 
 
+class SweepTrial(BaseModel):
+    sweep_id: str
+    number: int
+    was_pruned: bool
+
+
 class _ProjectFields(Progress):
     id: str
     created_at: datetime
@@ -57,6 +63,8 @@ class _ProjectFields(Progress):
     """That key's name, which only an admin key is told."""
     settings_before_edit: dict[str, JsonValue] = {}
     """The settings that have been changed since it last ran, with the values that its metrics come from."""
+    sweep_trial: SweepTrial | None = None
+    """If the project is a trial of a sweep, which one it is."""
     log_file: str | None
     """In the service's storage. `/logs` serves it."""
     output_path: str | None
