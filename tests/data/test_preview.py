@@ -1,14 +1,20 @@
 """The first rows of a file, and what they seem to be."""
 
+import base64
 import csv
 import json
+import re
+import zipfile
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from loraworks.data.preview import preview
 from loraworks.errors import DataError
 from loraworks.spec import ImageSpec
+from tests.support import tiny, vision
 
 CASES = Path(__file__).parents[1] / "cases"
 
@@ -81,3 +87,65 @@ def test_a_bad_row_is_named_and_a_file_of_none_but_those_is_refused(tmp_path):
 def test_images_are_listed_with_their_captions_and_without_the_class_images():
     found = of(CASES / "shapes/kohya_project")
     assert (found.images, found.rows[0]) == (2, ["img/10_sks boat/a.png", "sks boat"])
+
+
+PNG = vision.encoded(vision.picture(0))
+URL = vision.data_url(vision.picture(0))
+JPEG = base64.encodebytes(vision.encoded(vision.picture(0), "JPEG")).decode()
+ASKED = {"question": "What is it?", "answer": "A ferry."}
+CHAT = vision.chat([vision.picture(0), "What is it?"], "A ferry.")
+
+
+def contents(found):
+    return {column.name: column.content for column in found.columns}
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "column", "content"),
+    [
+        ("a.jsonl", CHAT, "messages", "lists"),
+        ("a.csv", {"messages": json.dumps(CHAT["messages"]).replace("/", "\\/")}, "messages", "lists"),
+        ("a.jsonl", tiny.chat("<image>What is it?", "A ferry.") | {"images": [URL]}, "images", "pictures"),
+        ("a.csv", ASKED | {"photo": JPEG}, "photo", "pictures"),
+        ("a.parquet", {"file": "a.png", "scan": {"bytes": PNG, "path": None}} | ASKED, "scan", "pictures"),
+    ],
+)
+def test_pictures_in_rows_are_found_and_their_data_is_never_shown(tmp_path, name, row, column, content):
+    if (path := tmp_path / name).suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist([row]), path)
+    elif path.suffix == ".csv":
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([row, row.values()])
+    else:
+        tiny.write_jsonl(path, [row])
+    found = of(path)
+    assert (found.picture_column, contents(found)[column]) == (column, content)
+    assert found.shape in ("messages", "pair") and "<picture>" in found.rows[0][list(row).index(column)]
+    assert "What is it?" in str(found.items) and not re.search(r"[\w+/]{20}|base64", found.model_dump_json())
+
+
+@pytest.mark.parametrize("cell", ["https://example.com/a.png", "a.png", "UklGR is how a WebP file starts."])
+def test_a_table_that_came_without_pictures_has_none(tmp_path, cell):
+    found = of(tiny.write_jsonl(tmp_path / "a.jsonl", [ASKED | {"image": cell}]))
+    assert (found.picture_column, found.rows[0][-1]) == (None, cell)
+
+
+@pytest.mark.parametrize(
+    ("table", "header", "images"),
+    [
+        ("metadata.csv", "file_name,question,answer", None),
+        ("metadata.csv", "file_name,prompt,response", None),
+        ("metadata.csv", "file_name,shop,total", None),
+        ("receipts.csv", "scan,shop,total", None),
+        ("metadata.csv", "file_name,text,source", 2),
+    ],
+)
+def test_a_zip_is_one_of_images_only_if_its_table_has_just_captions(tmp_path, table, header, images):
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        archive.writestr(table, f"{header}\na.png,one,two\nb.png,three,four\n")
+        for name in ("a.png", "b.png"):
+            archive.writestr(name, PNG)
+    found = of(path)
+    assert (found.images, found.has_images, found.problem) == (images, True, None)
+    assert (found.picture_column, found.columns[0].content) == (header.partition(",")[0], "pictures")
+    assert found.rows[0] == ["a.png", "one", "two"]
