@@ -269,3 +269,11 @@ def test_follow_up_jobs_are_listed_cancelled_and_deleted(page, service, visit, s
     expect(badges).to_have_text(["Cancelled"])
     left = service.http.get(f"{at}/jobs").json()["data"]
     assert [(job["id"], job["status"]) for job in left] == [(queued, "cancelled")]
+
+
+def test_the_axis_of_a_share_ends_at_all_of_it(page, visit, start):
+    run = start(steps=1)
+    run.steps([line(step, **{"eval_accuracy/mood": 1.0}) for step in (2, 3)])
+    visit(f"/projects/{run.id}")
+    levels = page.locator(".plot", has=page.locator("[data-line]")).and_(page.get_by_label("ccuracy"))
+    expect(levels.locator(".level").last).to_have_text("1")

@@ -8,8 +8,10 @@ from playwright.sync_api import expect
 from app.store import jobs
 from loraworks.errors import DataError
 from loraworks.spec.sweep import VARIABLE
+from tests.app.dashboard.test_accessibility import serious_faults
 from tests.support.browser import MARKUP, drop
 from tests.support.runs import Run
+from tests.support.service import eventually
 
 pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("no_data_reports")]
 
@@ -133,3 +135,31 @@ def test_a_sweep_with_a_grader_shows_its_reward_here_and_in_the_command(
     access = "--url", service.url, "--key", service.http.headers["Authorization"].split()[1]
     assert re.search(r"Held-out reward\s.* 0\.75\s", command("sweeps", "status", sweep, *access).out, re.S)
     assert "reward 0.75" in command("sweeps", "list", *access).out
+
+
+def test_a_pruned_trial_says_why_and_leads_to_its_sweep(page, service, visit, settings):
+    body = {"spec": settings | {"name": "Ranks"}, "space": {"rank": [2, 4]}, "max_parallel": 2}
+    sweep = service.http.post("/sweeps", json=body).json()["id"]
+    eventually(lambda: len(service.http.get("/projects", params={"status": "queued"}).json()["data"]) == 2)
+    best, weak = Run(service, service.store), Run(service, service.store)
+    curve = [[0.1, 2], [0.4, 1.5], [1, 1]]
+    best.do(jobs.heartbeat, 3600, progress={"eval_loss": 1, "held_out_curve": curve})
+    best.do(jobs.complete)
+    eventually(lambda: service.http.get(f"/sweeps/{sweep}").json()["best"])
+    weak.do(
+        jobs.heartbeat, 3600, progress={"phase": "training", "eval_loss": 5, "held_out_curve": [[0.1, 5]]}
+    )
+    eventually(
+        lambda: (
+            service.http.get(f"/projects/{weak.id}").raise_for_status().json()["phase"]
+            in ("pausing", "cancelling")
+        )
+    )
+    weak.do(jobs.requeue)
+    visit(f"/projects/{weak.id}")
+    expect(page.locator(".notice")).to_contain_text("(pruned) trial 2 early, as its held-out loss was worse")
+    assert serious_faults(page) == []
+    page.get_by_role("link", name="Open the sweep").click()
+    expect(page.locator("h1")).to_have_text("Ranks")
+    trial = service.http.get(f"/projects/{best.id}").json()["sweep_trial"]
+    assert trial == {"sweep_id": sweep, "number": 1, "was_pruned": False}

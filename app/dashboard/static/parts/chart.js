@@ -10,7 +10,8 @@ const [TOP, RIGHT, BOTTOM] = [10, 14, 24];
 /**
  * Gives an element and the function that draws in it. That takes:
  * - lines: each with a label, a color, steps and values; with `means` it is smoothed, and `dots` marks its points
- * - shown: the format of a value; bytes, log, fromZero: the kind of axis; limit: a ceiling
+ * - shown: the format of a value; bytes, log, fromZero: the kind of axis; limit: a ceiling to draw
+ * - highest: the most that a value can be, above which the axis does not go
  * - inPercent: the steps are percentages of a run
  */
 export function chart(label, tall = false) {
@@ -109,11 +110,12 @@ function positive(line) {
   return { ...line, steps: kept(line.steps), values: kept(line.values), means: kept(line.means) };
 }
 
-function axes({ shown, log, bytes, limit, fromZero, inPercent }, lines, width, height) {
+function axes({ shown, log, bytes, limit, highest, fromZero, inPercent }, lines, width, height) {
   const values = lines.flatMap((line) => line.values).concat(limit ?? [], fromZero && !log ? 0 : []);
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const unit = bytes ? 1024 ** Math.floor(Math.log2(Math.max(1, high)) / 10) : 1;
-  const levels = log ? logTicks(low, high) : ticks(low, high, height / 62, unit);
+  const top = highest >= high ? highest : Infinity;
+  const levels = log ? logTicks(low, high, top) : ticks(low, high, height / 62, unit, top);
   const tiny = !log && high < 0.01;
   const labels = levels.map((level) => {
     if (bytes) return shown(level);

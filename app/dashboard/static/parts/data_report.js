@@ -99,6 +99,7 @@ function text(report) {
       ["Cut short", format.count(report.truncated), `at ${format.count(report.max_seq_length)} tokens`],
       ["Duplicates", format.count(report.duplicates), "repeated rows"],
     ]),
+    report.pictures && pictureTotals(report),
     classes.map((each) => classTable(each, report.datasets)),
     h(
       ".row.apart",
@@ -123,10 +124,28 @@ function text(report) {
   ];
 }
 
-function sample({ dataset, row, segments, labels = {} }) {
+function pictureTotals({ pictures: totals, train_sequences: examples }) {
+  return figures([
+    ["Pictures", format.count(totals.distinct), "different ones"],
+    ["With pictures", format.count(totals.sequences), `of ${format.counted(examples, "example")}`],
+    ["Picture tokens", format.short(totals.tokens), "in an epoch"],
+    ["Largest picture", format.count(totals.most_tokens), "tokens"],
+  ]);
+}
+
+const thumbnail = ({ name, width, height, tokens, thumbnail: src }) =>
+  h(
+    "li",
+    h("img", { src, alt: "" }),
+    h("span.clipped", { title: name }, name),
+    h("span.muted", `${width} × ${height}, `, h("span.unbroken", format.counted(tokens, "token"))),
+  );
+
+function sample({ dataset, row, segments, labels = {}, pictures: shown }) {
   return h(
     "figure.sample",
     h("figcaption", `${dataset}, row ${format.count(row + 1)}`),
+    shown && h("ul.thumbnails", { "aria-label": "Pictures" }, shown.map(thumbnail)),
     h(
       "pre",
       segments.map((segment) => (segment.trained ? h("mark", segment.text) : segment.text)),

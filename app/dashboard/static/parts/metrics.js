@@ -35,6 +35,7 @@ export const isShare = (name) => /^(\w+_)?(accuracy|f1|share|pass_rate)(\/|$)/.t
 export const metric = (name) => ({
   label: measureName(name),
   shown: isShare(name) ? format.percent : format.number,
+  highest: isShare(name.replace(/^eval_/, "")) ? 1 : undefined,
   noisy: !name.startsWith("eval_"),
   ...METRICS[name],
 });

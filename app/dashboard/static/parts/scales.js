@@ -1,8 +1,12 @@
 // A chart's arithmetic: round ticks, smoothing, and the point nearest a step.
 
-/** Round values that span `low` to `high`, in about `wanted` gaps that are multiples of `unit`'s digits. */
-export function ticks(low, high, wanted, unit = 1) {
-  if (high - low <= Math.abs(high) * 1e-9) [low, high] = [Math.min(0, low), Math.max(0, high) * 1.2 || 1];
+/**
+ * Round values that span `low` to `high`, in about `wanted` gaps that are multiples of `unit`'s digits.
+ * A constant gets room above it, up to `top`.
+ */
+export function ticks(low, high, wanted, unit = 1, top = Infinity) {
+  if (high - low <= Math.abs(high) * 1e-9)
+    [low, high] = [Math.min(0, low), Math.min(top, Math.max(0, high) * 1.2 || 1)];
   const rough = (high - low) / wanted / unit;
   const power = 10 ** Math.floor(Math.log10(rough));
   const gap = unit * power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.8);
@@ -13,7 +17,8 @@ export function ticks(low, high, wanted, unit = 1) {
 }
 
 /** The same on a logarithmic axis. */
-export function logTicks(low, high) {
+export function logTicks(low, high, top = Infinity) {
+  if (low === top) low /= 2;
   const [first, last] = [Math.floor(Math.log10(low)), Math.floor(Math.log10(high)) + 1];
   const [factors, stride] = [last - first > 3 ? [1] : [1, 2, 5], Math.ceil((last - first) / 6)];
   const all = [];
@@ -25,7 +30,7 @@ export function logTicks(low, high) {
       0,
       all.findLastIndex((tick) => tick <= low),
     ),
-    all.findIndex((tick) => tick > high) + 1,
+    all.findIndex((tick) => tick > high || tick === top) + 1,
   );
 }
 

@@ -24,7 +24,7 @@ export function withTrainingFile({ spec, view }, resources, id) {
 export function datasetPicker(draft, settings, signal) {
   const invitation = [
     h("b", "Drop a file here, or ", h("u", "browse")),
-    h("span.muted", "CSV, Excel, JSONL, Parquet or text, or a zip of pictures"),
+    h("span.muted", "CSV, Excel, JSONL, Parquet or text, or a zip with pictures"),
   ];
   const choose = (id) => draft.update(...withTrainingFile(draft, draft.resources, id));
   const file = uploadEditor(settings.dataset_id, choose, draft.resources, invitation);

@@ -2,11 +2,13 @@
 
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
+import { instructionIn } from "../../parts/instruction.js";
 import { field } from "../../spec/fields.js";
 import { settingAt } from "../../spec/schema.js";
-import { firstGoal, goalIn, GOALS } from "./goals.js";
+import { firstGoal, goalIn, GOALS, hasPictures, modelListOf, pictureColumn } from "./goals.js";
 import { graderTrial } from "./grader_trial.js";
-import { suitsOtherGoal } from "./models.js";
+import { instructionField, pictureAccessors } from "./instruction.js";
+import { isOfOtherList, withModel } from "./models.js";
 import { radioCards } from "./radio_cards.js";
 
 const GOAL_SETTINGS = ["columns", "heads", "next_token_weight", "ignore_columns"];
@@ -31,20 +33,23 @@ export const namedColumns = ({ columns = {}, heads = [] }) => [
 /** The columns that the service finds by itself, if the draft's goal reads the file in that way. */
 function detectedColumns({ preview, view, spec }) {
   const goal = GOALS[view.goal];
-  if (!preview || !goal) return {};
+  if (!preview || !goal || !Object.keys(goal.columns).length) return {};
   if (namedColumns({ columns: goal.start(preview, spec).columns }).some(([name]) => !FLAGS.includes(name)))
     return {};
   const parts = Object.entries(preview.parts).filter(([part]) => !(spec.heads && part === "label"));
+  if (modelListOf(goal, preview) === "vision" && pictureColumn(preview) !== undefined)
+    parts.unshift(["images", pictureColumn(preview)]);
   return Object.fromEntries(parts.map(([part, column]) => [`columns.${part}`, column]));
 }
 
 const labelOf = (draft, name) =>
   GOALS[draft.view.goal]?.columns[name] ??
-  format.capital(name.startsWith("heads") ? "label" : name.split(".")[1]);
+  format.capital(name.startsWith("heads") ? "label" : name.split(".")[1].replace("images", "pictures"));
 
 /** What each column is used as, as [column, label]. */
 export function columnRoles(draft) {
   const used = { ...detectedColumns(draft), ...Object.fromEntries(namedColumns(draft.spec)) };
+  if (instructionIn(draft.spec.columns) !== null) delete used["columns.prompt"];
   return Object.entries(used).map(([name, column]) => [column, labelOf(draft, name)]);
 }
 
@@ -54,8 +59,9 @@ export function chooseGoal(draft, name) {
   const unused = goal ? shownWith(old).filter((each) => !shownWith(goal).includes(each)) : [];
   const changes = Object.fromEntries([...GOAL_SETTINGS, ...unused].map((each) => [each, undefined]));
   if (!goal || goal !== old) changes.objective = goal?.objective;
+  if (goal && isOfOtherList(draft.spec.base_model, modelListOf(goal, draft.preview)))
+    Object.assign(changes, withModel(draft.spec, undefined));
   if (goal && goal !== old) {
-    if (suitsOtherGoal(draft.spec.base_model, goal)) changes.base_model = undefined;
     const test = testAt(draft, old);
     if (draft.get(test))
       changes[test] = goal.evaluation && { kind: goal.evaluation, id: draft.get(`${test}.id`) };
@@ -76,6 +82,9 @@ function testAt({ spec: { evaluations = [] } }, goal) {
 function followFile(draft) {
   const { file, preview, view, spec } = draft;
   const isSettled = view.file?.id === file?.id && view.file?.header === file?.header;
+  // Only the file shows that a spec which names no column of pictures reads some.
+  if (isSettled && view.goal === "answer" && hasPictures(preview) && !spec.ignore_columns)
+    return draft.update({}, { goal: "see" });
   if (isSettled && view.goal) return;
   const suggested = preview && firstGoal((goal) => goal.suggests?.(preview));
   if (isSettled) {
@@ -89,7 +98,7 @@ function followFile(draft) {
   const isThere = (column) =>
     preview.columns.some(({ name }) => name === column || `${column}`.startsWith(`${name}.`));
   const stillFits = named.length > 0 && named.every((column) => isThere(column) || `${column}`.includes("{"));
-  if (stillFits) return draft.update({}, { file });
+  if (stillFits && (view.goal !== "see" || hasPictures(preview))) return draft.update({}, { file });
   const kept = GOALS[view.goal]?.takes(preview) ? view.goal : undefined;
   chooseGoal(draft, kept && !GOALS[kept].suggests ? kept : (suggested ?? kept));
 }
@@ -125,11 +134,13 @@ function goalFields(draft, settings, goal, detected) {
   const own = Object.keys(goal.columns).filter(
     (name) => !isFound || name in detected || !name.startsWith("columns") || FLAGS.includes(name),
   );
-  const flags = FLAGS.filter((name) => draft.get(name) !== undefined);
+  const flags = [...FLAGS, "columns.images"].filter((name) => draft.get(name) !== undefined);
+  const accessors = goal === GOALS.see ? pictureAccessors(draft) : {};
   const columns = [...new Set([...Object.keys(detected).filter(known), ...own, ...flags])].map((name) => {
     const found = name in detected && { initial: detected[name], initialIs: "detected" };
     return field({ ...settingAt(settings, name), description: "", ...found }, draft, {
       label: labelOf(draft, name),
+      ...accessors[name],
     });
   });
   const others = Object.entries(goal.fields ?? {}).map(([name, label]) =>
@@ -141,6 +152,7 @@ function goalFields(draft, settings, goal, detected) {
   });
   return [
     h(".fields", columns, others),
+    goal === GOALS.see && instructionField(draft),
     goal.objectives && objectivePicker(draft, goal.objectives),
     goal.fields?.grader && graderTrial(draft),
     h(".fields.paired", validation, goal.evaluation && testField(draft, settings, goal)),

@@ -10,13 +10,15 @@
 //   start          the settings that choosing it gives, for a preview and the spec so far
 //   fields         further settings to show with its columns. `modelFields` and `usual` are for the next cards.
 //   evaluation     the kind of evaluation that its test file gets
-//   models         its list in models.js
+//   models         its list in models.js. With `canSee`, a file that has pictures gets the vision models.
 
 const TRY_PROMPTS = { sample_prompts: "Prompts to try before and after" };
 const PROMPT_AND_ANSWER = { "columns.prompt": "Prompt", "columns.completion": "Answer" };
 const OTHER_SHAPES = ["preference", "text", "tokens", "segments", "words", "sentence_pair"];
 const BETTER = /(?<![a-z])(better|best|good|chosen|prefer|liked|winn|right|correct|approved)/i;
 const WORSE = /(?<![a-z])(worse|worst|bad|rejected|disliked|los[ei]|wrong|incorrect|poor)/i;
+const QUESTION = /(?<![a-z])(question|instruction|query|asked)/i;
+const IDENTIFIER = /(?<![a-z])(id|index|split)$/i;
 
 const namesOf = (preview, ...contents) =>
   contents
@@ -42,7 +44,16 @@ const hasThumbs = (preview) =>
   hasAnswers(preview) &&
   Boolean(preview.feedback_column) &&
   preview.feedback_column !== preview.parts.completion;
-const takesAnswers = (preview) => hasAnswers(preview) || isTable(preview, 2);
+export const hasPictures = (preview) => preview?.picture_column != null;
+/** The first column that holds only pictures. There is none if they are inside conversations. */
+export const pictureColumn = (preview) => namesOf(preview, "pictures")[0];
+
+/** Whether the rows have prompts and answers apart from their pictures. */
+function takesAnswers(preview) {
+  const pictures = namesOf(preview, "pictures").length;
+  if (hasPictures(preview) && !pictures) return false;
+  return (hasAnswers(preview) && !preview.images) || isTable(preview, 2 + pictures);
+}
 
 /** Gives the parts the likeliest columns, in order. A part that the service finds by itself keeps its column. */
 function guessed(preview, ...parts) {
@@ -86,6 +97,23 @@ function answers(preview) {
   return hasAnswers(preview) ? {} : guessed(preview, "prompt", "completion");
 }
 
+/** The service would read a column of pictures unless it is told not to. */
+function textAnswers(preview) {
+  const pictures = namesOf(preview, "pictures").map(String);
+  return { ...answers(preview), ignore_columns: pictures.length ? pictures : undefined };
+}
+
+/** A table with no questions gives the picture alone as the prompt, and the user may add an instruction. */
+function pictureAnswers(preview) {
+  const images = pictureColumn(preview);
+  if (hasAnswers(preview) || images === undefined) return answers(preview);
+  const asks = ({ name, content }, at) =>
+    content !== "pictures" && (QUESTION.test(name) || preview.rows.every((row) => /[?？]\s*$/.test(row[at])));
+  const prompt = preview.columns.find(asks)?.name ?? images;
+  const others = likelyTexts(preview).filter((name) => name !== prompt);
+  return { columns: { images, prompt, completion: others.find((name) => !IDENTIFIER.test(name)) ?? others[0] } };
+}
+
 function thumbs(preview) {
   const { columns } = hasAnswers(preview) ? {} : guessed(preview, "prompt", "completion");
   return { columns: { ...columns, label: preview.feedback_column ?? namesOf(preview, "flags")[0] } };
@@ -111,6 +139,20 @@ function checked(preview, spec) {
 }
 
 export const GOALS = {
+  see: {
+    title: "Answer about pictures",
+    about: "Read or describe a picture as your examples do.",
+    takes: hasPictures,
+    suggests: (preview) =>
+      hasPictures(preview) && !preview.images && preview.shape !== "preference" && !hasThumbs(preview),
+    isIn: ({ columns, objective = "sft", heads }) =>
+      columns?.images && objective === "sft" && !columns.rejected && !heads,
+    columns: { "columns.images": "Pictures", ...PROMPT_AND_ANSWER },
+    start: pictureAnswers,
+    usual: { max_image_pixels: "Most pixels in a picture", train_vision: "Train the vision tower" },
+    evaluation: "exact_match",
+    models: "vision",
+  },
   answer: {
     title: "Answer like this",
     about: "Reply to a prompt as your examples do.",
@@ -119,7 +161,7 @@ export const GOALS = {
       hasAnswers(preview) && !hasThumbs(preview) && preview.parts.completion !== preview.label_column,
     isIn: ({ columns = {} }) => columns.completion ?? columns.messages,
     columns: PROMPT_AND_ANSWER,
-    start: answers,
+    start: textAnswers,
     usual: TRY_PROMPTS,
     evaluation: "exact_match",
     models: "chat",
@@ -127,9 +169,9 @@ export const GOALS = {
   classify: {
     title: "Classify",
     about: "Give each text a label or a score.",
-    takes: (preview) => isTable(preview, 2),
+    takes: (preview) => isTable(preview, 2 + namesOf(preview, "pictures").length),
     suggests: (preview) =>
-      preview.label_column !== null && preview.shape !== "preference" && !hasThumbs(preview),
+      preview.label_column !== null && !preview.images && preview.shape !== "preference" && !hasThumbs(preview),
     isIn: ({ heads }) => heads,
     columns: { "columns.text": "Text", "heads.0.column": "Label" },
     start: classifier,
@@ -158,6 +200,7 @@ export const GOALS = {
       "columns.rejected": "Worse answer",
     },
     start: preferences,
+    canSee: true,
     usual: TRY_PROMPTS,
     models: "chat",
   },
@@ -170,6 +213,7 @@ export const GOALS = {
     objective: "kto",
     columns: { ...PROMPT_AND_ANSWER, "columns.label": "Thumb" },
     start: thumbs,
+    canSee: true,
     usual: TRY_PROMPTS,
     models: "chat",
   },
@@ -181,6 +225,7 @@ export const GOALS = {
     objective: "grpo",
     columns: { "columns.prompt": "Prompt" },
     start: checked,
+    canSee: true,
     fields: { grader: "Grader" },
     usual: {
       max_completion_tokens: "Longest answer, in tokens",
@@ -197,7 +242,7 @@ export const GOALS = {
     isIn: (spec) => spec.teacher_model,
     objective: "distill",
     columns: PROMPT_AND_ANSWER,
-    start: answers,
+    start: textAnswers,
     modelFields: { teacher_model: "Teacher" },
     usual: TRY_PROMPTS,
     evaluation: "exact_match",
@@ -208,7 +253,7 @@ export const GOALS = {
     about: "Write on in the style of your text.",
     takes: (preview) =>
       isTable(preview, 1) && (namesOf(preview, "text", "labels").length > 0 || !hasAnswers(preview)),
-    suggests: ({ shape }) => ["text", "tokens", "segments"].includes(shape),
+    suggests: ({ shape, images }) => !images && ["text", "tokens", "segments"].includes(shape),
     isIn: ({ columns, heads }) => columns?.text && !heads,
     columns: { "columns.text": "Text" },
     start: (preview) => (GOALS.continue.suggests(preview) ? {} : guessed(preview, "text")),
@@ -234,6 +279,9 @@ export const GOALS = {
     models: "images",
   },
 };
+
+/** The name of the list in models.js that suits a goal and a file. */
+export const modelListOf = (goal, preview) => (goal.canSee && hasPictures(preview) ? "vision" : goal.models);
 
 export const firstGoal = (test) => Object.keys(GOALS).find((name) => test(GOALS[name]));
 

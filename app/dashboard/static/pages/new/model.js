@@ -4,25 +4,24 @@ import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { field } from "../../spec/fields.js";
 import { chosenIn } from "../../spec/schema.js";
-import { goalIn, GOALS } from "./goals.js";
-import { isSuggested, modelsFor, teachersFor } from "./models.js";
+import { goalIn, GOALS, modelListOf } from "./goals.js";
+import { isSuggested, modelsFor, teachersFor, withModel } from "./models.js";
 import { radioCards } from "./radio_cards.js";
 
 const DEVICE_NAMES = { cuda: "a GPU", mps: "an Apple GPU", cpu: "a CPU" };
 
 /** `projects` are the caller's latest, and `devices` the pool's kinds and sizes, the largest first. */
 export function modelPicker(draft, settings, projects, devices) {
-  const goalOf = (project) => GOALS[goalIn(chosenIn(project, settings))];
+  const goalOf = (name) => GOALS[name] ?? GOALS.answer;
 
-  function suggestions(name) {
-    const goal = GOALS[name] ?? GOALS.answer;
-    const alike = projects.filter((project) => (goalOf(project) ?? GOALS.answer).models === goal.models);
+  function suggestions(list) {
+    const alike = projects.filter((project) => goalOf(goalIn(chosenIn(project, settings))).models === list);
     const recent = [...new Set(alike.map((project) => project.base_model))].filter((id) => !isSuggested(id));
-    const fitting = modelsFor(goal, devices);
+    const fitting = modelsFor(list, devices);
     const offered = [...fitting, ...recent.slice(0, 2).map((id) => ({ id, about: "Used recently." }))];
     return [
       h("p.muted", aboutPool(devices, fitting.length > 0)),
-      modelCards(draft, "Suggested models", "base_model", offered),
+      modelCards(draft, "Suggested models", "base_model", offered, (id) => withModel(draft.spec, id)),
     ];
   }
 
@@ -43,7 +42,7 @@ export function modelPicker(draft, settings, projects, devices) {
     description: "Go on training a completed project's adapter.",
   };
   return [
-    draft.section(() => [draft.view.goal], suggestions),
+    draft.section(() => [modelListOf(goalOf(draft.view.goal), draft.preview)], suggestions),
     field({ ...settings.base_model, description }, draft, { label: "Base model" }),
     draft.section(
       () => [GOALS[draft.view.goal]?.modelFields ?? {}],
@@ -58,9 +57,9 @@ export function modelPicker(draft, settings, projects, devices) {
   ];
 }
 
-function modelCards(draft, label, setting, models) {
+function modelCards(draft, label, setting, models, changes = (id) => ({ [setting]: id })) {
   const cards = models.map(({ id, about }) => ({ value: id, title: id.split("/").findLast(Boolean), about }));
-  const choose = (id) => draft.set(setting, id);
+  const choose = (id) => draft.update(changes(id));
   return cards.length > 0 && radioCards(draft, label, cards, () => draft.spec[setting], choose);
 }
 

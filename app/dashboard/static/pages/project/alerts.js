@@ -2,14 +2,16 @@
 
 import { h, redrawer } from "../../dom.js";
 import { link } from "../../parts/buttons.js";
-import { shownSetting } from "../../parts/outcome.js";
+import { measureOf, shownSetting } from "../../parts/outcome.js";
 import { notice } from "../../parts/states.js";
+import { isPruned } from "../../parts/status.js";
 
 const MILD_VERDICTS = ["too_few_held_out", "stopped_early"];
 
 export function alerts(run) {
   const element = h(".slot");
-  const draw = redrawer(element, (error, note, edits, verdicts) => [
+  const draw = redrawer(element, (error, note, edits, verdicts, pruned) => [
+    pruned && whyPruned(...pruned),
     error && notice("bad", error, link("Change its settings", `#/projects/${run.id}/edit`, { small: true })),
     note && notice("warn", note),
     edits.length > 0 && edited(edits),
@@ -22,9 +24,15 @@ export function alerts(run) {
       was,
       project[name],
     ]);
-    draw(project.error_message, project.queue_note, edits, documents.report?.verdicts ?? []);
+    const pruned = isPruned(project) && [project.sweep_trial, measureOf(project)];
+    draw(project.error_message, project.queue_note, edits, documents.report?.verdicts ?? [], pruned);
   });
   return element;
+}
+
+function whyPruned({ sweep_id: sweep, number }, measure) {
+  const text = `Its sweep stopped (pruned) trial ${number} early, as its held-out ${measure} was worse than other trials' at the same point.`;
+  return notice("info", text, link("Open the sweep", `#/sweeps/${sweep}`, { small: true }));
 }
 
 function edited(edits) {

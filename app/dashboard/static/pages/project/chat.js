@@ -7,6 +7,8 @@ import { card } from "../../parts/blocks.js";
 import { button, link } from "../../parts/buttons.js";
 import { empty, notice, waiting } from "../../parts/states.js";
 import { answer, callText, reasoning } from "./answers.js";
+import { attachments, contentOf, sentPictures } from "./attachments.js";
+import { instructionIn } from "../../parts/instruction.js";
 import { labelled, sendOnEnter } from "../../parts/job_form.js";
 import { toolBox } from "./tools.js";
 
@@ -60,26 +62,29 @@ function setUp({ tool_context: trained, system_prompt: usual } = {}) {
 function conversation(run) {
   const [base, tuned] = [{ model: `${run.id}:base` }, { model: run.id }];
   const turns = h(".stack", { role: "log", "aria-label": "Conversation" });
+  const sees = Boolean(run.description?.reads_pictures);
   const box = h("textarea", {
     rows: 1,
     placeholder: "Ask both models",
     "aria-label": "Message",
-    required: true,
+    required: !sees,
     onkeydown: sendOnEnter,
   });
+  const attached = sees ? attachments(box) : null;
   const [heat, temperature] = option("Temperature", { value: 0, min: 0, max: 2, step: "any" });
   const [length, tokens] = option("Longest answer", { value: 200, min: 1, title: "In tokens" });
   const [send, stop] = [
     h("button.button.primary", "Send"),
     button("Stop", () => asking.abort(), { icon: "stop", hidden: true }),
   ];
-  const form = h("form.stack", { onsubmit }, h(".joined", box, send, stop), h(".row.options", heat, length));
+  const form = h("form.stack", { onsubmit }, attached?.element, h(".joined", attached?.button, box, send, stop), h(".row.options", heat, length));
   const [settings, context] = setUp(run.description);
   let asking;
 
   function clear() {
     asking?.abort();
     [base.messages, tuned.messages] = [[], []];
+    box.value ||= instructionIn(run.description?.inputs?.columns ?? {}) ?? ""; // what it was trained to be asked
     const ask = (prompt) => {
       box.value = prompt;
       form.requestSubmit();
@@ -92,7 +97,7 @@ function conversation(run) {
       empty(
         "chat",
         "See what it has learnt",
-        "The base model and the tuned one each answer what you ask.",
+        `The base model and the tuned one each answer what you ask.${sees ? " Attach, drop or paste a picture." : ""}`,
         ...starters,
       ),
     );
@@ -133,22 +138,26 @@ function conversation(run) {
     return h("form.job-fields", { onsubmit }, fields, h("button.button", "Reply"));
   }
 
-  function onsubmit(event) {
+  async function onsubmit(event) {
     event.preventDefault();
-    const content = box.value.trim();
-    if (!content || send.hidden) return;
+    if (send.hidden) return;
+    const pictures = attached ? await attached.take() : [];
+    const text = box.value.trim();
+    if (!text && !pictures.length) return;
     const [left, right] = [answer("Base", waiting("Waiting its turn.")), answer("Tuned", null, true)];
     for (const outdated of turns.querySelectorAll(":scope > .empty, form")) outdated.remove();
-    turns.append(h(".exchange", h("p.prompt", content), left, right));
+    turns.append(h(".exchange", sentPictures(pictures), text && h("p.prompt", text), left, right));
     box.value = "";
     box.focus();
     form.scrollIntoView({ block: "nearest" });
-    const added = [{ role: "user", content }];
+    const added = [{ role: "user", content: contentOf(text, pictures) }];
     answerEach([tuned, added, right], [base, added, left]);
   }
 
   clear();
-  return [card("Chat", button("Clear", clear, { small: true }), turns, form), settings];
+  const element = card("Chat", button("Clear", clear, { small: true }), turns, form);
+  attached?.listenOn(element);
+  return [element, settings];
 }
 
 /** Streams an answer into the last child of `element`, and gives it as a message if it has anything in it. */

@@ -18,11 +18,12 @@ export function inputParts({ chat, heads, inputs }) {
 }
 
 /**
- * `partsOf` gives the parts whose columns can be chosen now. `onDraw` is given the resources and the upload's id.
+ * `textParts` gives the parts whose columns can be chosen now. `onDraw` is given the resources and the upload's id.
  * The result is an element, a function that gives the upload's `id` and `filename` and any chosen `columns`,
  * and a function that draws it again.
  */
-export function fileChoice(run, partsOf, onDraw) {
+export function fileChoice(run, textParts, onDraw) {
+  const partsOf = () => ({ ...(run.description.reads_pictures && { images: "Pictures" }), ...textParts() });
   const [upload, details] = [h("div", waiting("Loading.")), h(".slot")];
   let [resources, editor, id, columns] = [null, null, undefined, {}];
 
