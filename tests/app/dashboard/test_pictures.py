@@ -5,6 +5,8 @@ import io
 import json
 import zipfile
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
@@ -89,6 +91,20 @@ def test_a_zip_of_captions_can_teach_to_draw_or_to_describe(page):
 
 
 @pytest.mark.usefixtures("no_data_reports")
+def test_the_bytes_in_a_parquet_file_are_the_prompt_of_each_goal_that_sees(page):
+    rows = [{"scan": {"bytes": png(at), "path": None}, "total": at + 2} for at in range(4)]
+    pq.write_table(pa.Table.from_pylist(rows), file := io.BytesIO())
+    expect(start_with(page, "scans.parquet", file.getvalue())).to_contain_text("<picture>")
+    assert written(page)["columns"] == {"images": "scan", "prompt": "scan", "completion": "total"}
+    page.get_by_role("radio", name="Learn from a checker").check()
+    page.get_by_label("Instruction").fill("How much?")
+    page.get_by_role("radio", name="SmolVLM-256M-Instruct").check()
+    spec = written(page)
+    assert spec["columns"] == {"images": "scan", "prompt": "{scan}How much?"}
+    assert spec["grader"]["reference"] == "{{item.total}}"
+
+
+@pytest.mark.usefixtures("no_data_reports")
 def test_data_urls_in_conversations_are_found_and_not_shown(page):
     rows = start_with(page, "chats.jsonl", "\n".join(map(json.dumps, vision.conversations())).encode())
     expect(page.get_by_role("radio", name="Answer about pictures")).to_be_checked()
@@ -104,6 +120,8 @@ def test_a_table_with_no_questions_is_learnt_and_its_model_is_shown_pictures(pag
     model = vision.save_checkpoint(tmp_path / "model", "qwen3_vl")
     start_with(page, "receipts.zip", content := zipped(["file_name", "total"], "tea"))
     page.get_by_label("Instruction").fill(INSTRUCTION)
+    drop(page, "exam.zip", content, page.get_by_label("Test file").locator(".drop"))
+    expect(page.get_by_label("Test file")).to_contain_text("uploaded just now")
     page.get_by_label("Most pixels in a picture").fill("256")
     page.get_by_label("Train the vision tower").select_option("true")
     page.get_by_label("Base model").fill(model)
@@ -115,6 +133,7 @@ def test_a_table_with_no_questions_is_learnt_and_its_model_is_shown_pictures(pag
 
     folder, report = train(page, service, model)
     assert (report["spec"]["max_image_pixels"], report["spec"]["train_vision"]) == (256, True)
+    expect(page.locator(".wrong-rows .input").first).to_contain_text('0.png"] ' + INSTRUCTION)
     data = json.loads((folder / "data_report.json").read_text())
     (first,), totals = data["samples"][0]["pictures"], data["pictures"]
     shown = tab(page, "Data")

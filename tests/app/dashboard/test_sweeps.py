@@ -147,14 +147,11 @@ def test_a_pruned_trial_says_why_and_leads_to_its_sweep(page, service, visit, se
     best.do(jobs.complete)
     eventually(lambda: service.http.get(f"/sweeps/{sweep}").json()["best"])
     weak.do(
-        jobs.heartbeat, 3600, progress={"phase": "training", "eval_loss": 5, "held_out_curve": [[0.1, 5]]}
+        jobs.heartbeat,
+        3600,
+        progress={"phase": "training", "eval_loss": 5, "held_out_curve": [[0.1, 5], [0.4, 5]]},
     )
-    eventually(
-        lambda: (
-            service.http.get(f"/projects/{weak.id}").raise_for_status().json()["phase"]
-            in ("pausing", "cancelling")
-        )
-    )
+    eventually(lambda: service.http.get(f"/projects/{weak.id}").json()["phase"] == "cancelling")
     weak.do(jobs.requeue)
     visit(f"/projects/{weak.id}")
     expect(page.locator(".notice")).to_contain_text("(pruned) trial 2 early, as its held-out loss was worse")

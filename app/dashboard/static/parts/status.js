@@ -7,7 +7,8 @@ export const ENDED = ["completed", "failed", "cancelled"];
 
 export const isUnderWay = ({ status }) => ["queued", "running"].includes(status);
 
-export const isPruned = ({ status, sweep_trial: trial }) => status === "cancelled" && Boolean(trial?.was_pruned);
+export const isPruned = ({ status, sweep_trial: trial }) =>
+  status === "cancelled" && Boolean(trial?.was_pruned);
 
 export const statusName = (status) => (status === "created" ? "Not started" : format.capital(status));
 

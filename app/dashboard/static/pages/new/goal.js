@@ -121,7 +121,7 @@ export function goalPicker(draft, settings) {
     },
   );
   const fields = draft.section(
-    () => [draft.view.goal, detectedColumns(draft), Boolean(draft.source), draft.file],
+    () => [draft.view.goal, detectedColumns(draft), Boolean(draft.source), draft.file, hasPictures(draft.preview)],
     (name, detected, hasData) =>
       hasData && goalFields(draft, settings, GOALS[name] ?? { columns: {} }, detected),
   );
@@ -135,7 +135,8 @@ function goalFields(draft, settings, goal, detected) {
     (name) => !isFound || name in detected || !name.startsWith("columns") || FLAGS.includes(name),
   );
   const flags = [...FLAGS, "columns.images"].filter((name) => draft.get(name) !== undefined);
-  const accessors = goal === GOALS.see ? pictureAccessors(draft) : {};
+  const sees = modelListOf(goal, draft.preview) === "vision";
+  const accessors = sees ? pictureAccessors(draft) : {};
   const columns = [...new Set([...Object.keys(detected).filter(known), ...own, ...flags])].map((name) => {
     const found = name in detected && { initial: detected[name], initialIs: "detected" };
     return field({ ...settingAt(settings, name), description: "", ...found }, draft, {
@@ -152,7 +153,7 @@ function goalFields(draft, settings, goal, detected) {
   });
   return [
     h(".fields", columns, others),
-    goal === GOALS.see && instructionField(draft),
+    sees && instructionField(draft),
     goal.objectives && objectivePicker(draft, goal.objectives),
     goal.fields?.grader && graderTrial(draft),
     h(".fields.paired", validation, goal.evaluation && testField(draft, settings, goal)),

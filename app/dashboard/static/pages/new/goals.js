@@ -17,8 +17,7 @@ const PROMPT_AND_ANSWER = { "columns.prompt": "Prompt", "columns.completion": "A
 const OTHER_SHAPES = ["preference", "text", "tokens", "segments", "words", "sentence_pair"];
 const BETTER = /(?<![a-z])(better|best|good|chosen|prefer|liked|winn|right|correct|approved)/i;
 const WORSE = /(?<![a-z])(worse|worst|bad|rejected|disliked|los[ei]|wrong|incorrect|poor)/i;
-const QUESTION = /(?<![a-z])(question|instruction|query|asked)/i;
-const IDENTIFIER = /(?<![a-z])(id|index|split)$/i;
+const QUESTION = /(?<![a-z])(question|instruction|query|asked|prompt)/i;
 
 const namesOf = (preview, ...contents) =>
   contents
@@ -55,13 +54,24 @@ function takesAnswers(preview) {
   return (hasAnswers(preview) && !preview.images) || isTable(preview, 2 + pictures);
 }
 
+/** Beside pictures, the prompt is a column of questions if there is one, and otherwise the picture alone. */
+function withPicturePrompt(preview, parts) {
+  const images = pictureColumn(preview);
+  if (images === undefined || !parts.includes("prompt") || preview.parts.prompt) return {};
+  const asks = ({ name }, at) =>
+    QUESTION.test(name) || preview.rows.every((row) => /[?？]\s*$/.test(row[at]));
+  const asking = likelyTexts(preview).length >= parts.length ? preview.columns.find(asks) : undefined;
+  return { images, prompt: asking?.name ?? images };
+}
+
 /** Gives the parts the likeliest columns, in order. A part that the service finds by itself keeps its column. */
 function guessed(preview, ...parts) {
-  const known = parts.map((part) => preview.parts[part]);
+  const seen = withPicturePrompt(preview, parts);
+  const known = parts.map((part) => seen[part] ?? preview.parts[part]);
   const likely = parts.includes("text") ? longestTexts(preview) : likelyTexts(preview);
   const free = likely.filter((name) => !known.includes(name));
   const columns = Object.fromEntries(parts.map((part, at) => [part, known[at] ?? free.shift()]));
-  return preview.columns.length ? { columns } : {};
+  return preview.columns.length ? { columns: { ...seen, ...columns } } : {};
 }
 
 /** The answers' names count for more than their order, since swapped answers would teach the opposite. */
@@ -100,18 +110,8 @@ function answers(preview) {
 /** The service would read a column of pictures unless it is told not to. */
 function textAnswers(preview) {
   const pictures = namesOf(preview, "pictures").map(String);
-  return { ...answers(preview), ignore_columns: pictures.length ? pictures : undefined };
-}
-
-/** A table with no questions gives the picture alone as the prompt, and the user may add an instruction. */
-function pictureAnswers(preview) {
-  const images = pictureColumn(preview);
-  if (hasAnswers(preview) || images === undefined) return answers(preview);
-  const asks = ({ name, content }, at) =>
-    content !== "pictures" && (QUESTION.test(name) || preview.rows.every((row) => /[?？]\s*$/.test(row[at])));
-  const prompt = preview.columns.find(asks)?.name ?? images;
-  const others = likelyTexts(preview).filter((name) => name !== prompt);
-  return { columns: { images, prompt, completion: others.find((name) => !IDENTIFIER.test(name)) ?? others[0] } };
+  const columns = preview.columns.filter(({ content }) => content !== "pictures");
+  return { ...answers({ ...preview, columns }), ignore_columns: pictures.length ? pictures : undefined };
 }
 
 function thumbs(preview) {
@@ -130,7 +130,7 @@ const GRADERS = {
 
 function checked(preview, spec) {
   const { columns } = preview.parts.messages ? {} : guessed(preview, "prompt");
-  const others = preview.columns.filter(({ name }) => name !== columns?.prompt);
+  const others = preview.columns.filter(({ name, content }) => name !== columns?.prompt && content !== "pictures");
   const isUsed = ({ name }) => Object.values(preview.parts).includes(name);
   const right =
     others.find(({ name }) => name === preview.parts.completion) ?? others.findLast((c) => !isUsed(c));
@@ -148,7 +148,7 @@ export const GOALS = {
     isIn: ({ columns, objective = "sft", heads }) =>
       columns?.images && objective === "sft" && !columns.rejected && !heads,
     columns: { "columns.images": "Pictures", ...PROMPT_AND_ANSWER },
-    start: pictureAnswers,
+    start: answers,
     usual: { max_image_pixels: "Most pixels in a picture", train_vision: "Train the vision tower" },
     evaluation: "exact_match",
     models: "vision",

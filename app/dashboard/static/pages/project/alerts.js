@@ -31,7 +31,9 @@ export function alerts(run) {
 }
 
 function whyPruned({ sweep_id: sweep, number }, measure) {
-  const text = `Its sweep stopped (pruned) trial ${number} early, as its held-out ${measure} was worse than other trials' at the same point.`;
+  const text =
+    `The sweep stopped (pruned) trial ${number} early, as its held-out ${measure} was worse than other ` +
+    "trials' at the same point.";
   return notice("info", text, link("Open the sweep", `#/sweeps/${sweep}`, { small: true }));
 }
 

@@ -6,7 +6,7 @@ import { notice } from "../../parts/states.js";
 import { takeDrops } from "../../spec/editors/upload.js";
 
 // Every request repeats the conversation's pictures, so a large file is sent as a smaller JPEG.
-const [MOST_BYTES, MOST_PIXELS] = [2 ** 20, 2048 ** 2];
+const [MOST_BYTES, MOST_PIXELS] = [4 * 2 ** 20, 2048 ** 2];
 const SENT_AS_THEY_ARE = ["image/png", "image/jpeg", "image/webp"];
 
 async function asJpeg(bitmap) {
@@ -63,7 +63,8 @@ export function attachments(box) {
       show(pictures.filter((each) => each !== one));
       box.focus();
     }
-    return h("li", picture(one), button(`Remove ${one.name}`, remove, { icon: "close", bare: true, small: true }));
+    const looks = { icon: "close", bare: true, small: true };
+    return h("li", picture(one), button(`Remove ${one.name}`, remove, looks));
   }
 
   async function read(file) {

@@ -77,14 +77,20 @@ function conversation(run) {
     h("button.button.primary", "Send"),
     button("Stop", () => asking.abort(), { icon: "stop", hidden: true }),
   ];
-  const form = h("form.stack", { onsubmit }, attached?.element, h(".joined", attached?.button, box, send, stop), h(".row.options", heat, length));
+  const form = h(
+    "form.stack",
+    { onsubmit },
+    attached?.element,
+    h(".joined", attached?.button, box, send, stop),
+    h(".row.options", heat, length),
+  );
   const [settings, context] = setUp(run.description);
   let asking;
 
   function clear() {
     asking?.abort();
     [base.messages, tuned.messages] = [[], []];
-    box.value ||= instructionIn(run.description?.inputs?.columns ?? {}) ?? ""; // what it was trained to be asked
+    box.value ||= instructionIn(run.description?.inputs?.columns ?? {}) ?? ""; // as in its training
     const ask = (prompt) => {
       box.value = prompt;
       form.requestSubmit();
@@ -97,7 +103,8 @@ function conversation(run) {
       empty(
         "chat",
         "See what it has learnt",
-        `The base model and the tuned one each answer what you ask.${sees ? " Attach, drop or paste a picture." : ""}`,
+        "The base model and the tuned one each answer what you ask." +
+          (sees ? " Attach, drop or paste a picture." : ""),
         ...starters,
       ),
     );
