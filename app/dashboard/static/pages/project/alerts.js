@@ -32,8 +32,8 @@ export function alerts(run) {
 
 function whyPruned({ sweep_id: sweep, number }, measure) {
   const text =
-    `The sweep stopped (pruned) trial ${number} early, as its held-out ${measure} was worse than other ` +
-    "trials' at the same point.";
+    `The sweep stopped (pruned) trial ${number} early, as its held-out ${measure} was worse than a ` +
+    "completed trial's at the same point.";
   return notice("info", text, link("Open the sweep", `#/sweeps/${sweep}`, { small: true }));
 }
 
