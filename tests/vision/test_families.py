@@ -109,3 +109,24 @@ def test_greedy_answers_are_those_of_generate(job, family, mode):
             == theirs.generate(**inputs, min_new_tokens=5, max_new_tokens=5, do_sample=False)[0, -5:].tolist()
         )
     assert list(requests.values())[:6] == list(requests.values())[6:]
+
+
+def test_two_models_in_one_batch_each_see_a_picture_at_their_own_size(job, family):
+    base, row = stock(job(family), family), vision.chat([vision.picture(0, (32, 32)), "what"], "yes")
+    requests = []
+    for limit in (None, 256):
+        spec = Spec.parse(job(family, max_image_pixels=limit))
+        tokenizer = RecordTokenizer(spec, load_vocabulary(spec.base_model))
+        ids, pictures = tokenizer.prompt(input_record(row["messages"], spec, True).prompt_turns(), True)
+        requests.append(TokenRequest(copy.deepcopy(base), ids, 1, top_logprobs=0, pictures=pictures))
+
+    def logprobs(together):
+        generator = Generator(base.device, retries=False)
+        for request in together:
+            generator.share_base(request.model, base)
+        found = {event.request: event.logprob for event in generator.run(together)}
+        return [found[request] for request in together]
+
+    alone = [logprobs([request])[0] for request in requests]
+    assert logprobs(requests) == pytest.approx(alone, abs=1e-4)
+    assert logprobs(requests[::-1]) == pytest.approx(alone[::-1], abs=1e-4)

@@ -35,7 +35,11 @@ class Picture:
 
     @property
     def key(self) -> int:
-        return int(self.file.digest[:12], 16) // 4 + 1  # no id is then as near to 0 as IGNORED is
+        """Models that share a batch may scale one file to different sizes, so its tokens count too.
+
+        It is at least 1, so no id is as near to 0 as IGNORED is.
+        """
+        return int(self.file.digest[:12], 16) // 4 + self.layout.tokens
 
     def ids(self) -> np.ndarray:
         return -(self.key * MAX_TOKENS + np.arange(self.layout.tokens, dtype=np.int64))
