@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from loraworks.data.tokens.pictures import Picture
+from loraworks.errors import ModelError
 from loraworks.hub.families import family_of
 from loraworks.models.multimodal import ModelParts
 
@@ -37,7 +38,7 @@ def trained_towers(base: PreTrainedModel, train_vision: str | bool) -> tuple[str
     return tuple(projector_names(base)) if train_vision == "projector" else ModelParts.of(base).towers
 
 
-def run_tower(base: PreTrainedModel, inputs: dict[str, Any]) -> TowerOutput:
+def run_tower(base: PreTrainedModel, picture: Picture, inputs: dict[str, Any]) -> TowerOutput:
     """Run one picture through `get_image_features`, and record what goes in and out of each projector.
 
     A picture always goes alone, so its embeddings do not depend on how a step is split.
@@ -58,6 +59,13 @@ def run_tower(base: PreTrainedModel, inputs: dict[str, Any]) -> TowerOutput:
         for number, name in enumerate(names):
             hooks.enter_context(base.get_submodule(name).register_forward_hook(partial(record, number)))
         base.base_model.get_image_features(pixel_values=pixels, **others)
+    if len(embeddings[0]) != picture.layout.tokens:
+        raise ModelError(
+            f"The model's processor gives {picture.file.name} {picture.layout.tokens:,} tokens, but its "
+            f"vision tower gives it {len(embeddings[0]):,}. Restore the processor_config.json and "
+            "preprocessor_config.json that were published with the model.",
+            "base_model",
+        )
     return TowerOutput(arguments, [embeddings[number] for number in range(len(names))])
 
 
@@ -86,10 +94,13 @@ def use_stored(base: PreTrainedModel, read: Callable[[Picture], Tensors], projec
 
 
 def free_tower(base: PreTrainedModel, keep_projectors: bool) -> None:
-    """Free the towers' weights. The modules stay, because an adapter's config is read against their names."""
+    """Free the towers' weights. The modules stay, because an adapter's config is read against their names.
+
+    So do the biases, all of which PEFT saves with an adapter that trains any.
+    """
     parts, kept = ModelParts.of(base), tuple(f"{name}." for name in projector_names(base) if keep_projectors)
     for name, parameter in base.named_parameters():
-        if parts.in_tower(name) and not name.startswith(kept):
+        if parts.in_tower(name) and not name.startswith(kept) and "bias" not in name:
             parameter.data = parameter.data.new_empty(0)
 
 
@@ -99,4 +110,4 @@ def embeddings_of(base: PreTrainedModel, picture: Picture) -> Embeddings:
         return [torch.empty(picture.layout.tokens, width, dtype=base.dtype, device="meta")]
     if stored := vars(base).get(_ATTRIBUTE):
         return stored(base, picture)
-    return run_tower(base, picture.process(picture.file)).embeddings
+    return run_tower(base, picture, picture.process(picture.file)).embeddings

@@ -82,7 +82,7 @@ def test_the_tower_runs_once_for_each_picture_and_then_leaves_memory(job, tmp_pa
             assert {
                 bool(size)
                 for name, size in sizes.items()
-                if "text_model" not in name and "lm_head" not in name
+                if "text_model" not in name and "lm_head" not in name and "bias" not in name
             } == {False}
 
 
@@ -104,6 +104,7 @@ def test_questions_about_one_picture_share_it_and_others_do_not(job):
         ("idefics3", {"max_image_pixels": 256}),
         ("idefics3", {"method": "full", "rank": 16, "train_vision": "projector"}),
         ("gemma3", {"train_vision": True}),
+        ("idefics3", {"train_biases": "all"}),
     ],
 )
 def test_the_result_and_its_merge_load_with_their_processor(job, tmp_path, family, changes):
@@ -198,6 +199,14 @@ def test_other_kinds_of_job_learn_from_the_pictures(job, tmp_path, changes):
     assert not tiny.same_tensors(adapter("one", 0), adapter("other", 10))
 
 
+def test_a_head_is_fitted_to_pictures_that_no_step_takes(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("LORAWORKS_HOME", str(tmp_path))
+    rows = [vision.chat([vision.picture(n), "what"], "yes") | {"label": n % 2 == 0} for n in range(12)]
+    heads = [{"name": "good", "kind": "classification", "column": "label"}]
+    settings = job(rows=rows, heads=heads, eval_fraction=0, batch_size=2, max_steps=1)
+    assert loraworks.train(settings, tmp_path / "run")["export_check"]["passed"]
+
+
 def test_an_initial_adapter_on_the_tower_is_not_hidden_by_the_cache(job, tmp_path):
     settings = job(**SHORT)
     settings["eval_dataset_path"] = settings["dataset_path"]
@@ -226,6 +235,21 @@ def test_a_template_for_text_alone_gives_way_to_the_processors(job, tmp_path):
     loraworks.train(job(**SHORT) | {"base_model": folder}, tmp_path / "run")
     loraworks.train(job(**SHORT), tmp_path / "usual")
     assert tiny.same_tensors(tiny.adapter(tmp_path / "run"), tiny.adapter(tmp_path / "usual"))
+
+
+@pytest.mark.parametrize(("tokens", "train_vision"), [(3, False), (5, True)])
+def test_a_processor_that_does_not_suit_its_model_is_refused(job, tmp_path, tokens, train_vision):
+    folder = Path(shutil.copytree(job()["base_model"], tmp_path / "base"))
+    settings = json.loads((file := folder / "processor_config.json").read_text())
+    file.write_text(json.dumps(settings | {"image_seq_len": tokens}))
+    with pytest.raises(loraworks.ModelError, match="but its vision tower gives it"):
+        loraworks.train(job(train_vision=train_vision, **SHORT) | {"base_model": folder}, tmp_path / "run")
+
+
+def test_a_size_that_the_model_cannot_take_is_refused_before_training_on_text(job, dataset, tmp_path):
+    with pytest.raises(loraworks.SpecError, match="scales every picture"):
+        loraworks.train(job("gemma3", max_image_pixels=100) | {"dataset_path": dataset}, tmp_path / "run")
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
 
 
 def test_what_cannot_take_pictures_is_refused_by_name(job, llama, dataset, tmp_path):

@@ -44,6 +44,10 @@ class PictureProcessor:
         """Return how the model reads pictures, or raise if it reads none."""
         return vision_family(self._vocabulary.config, self._vocabulary.name.partition("@")[0])
 
+    def check(self) -> None:
+        """Raise now if the processor cannot be loaded, or cannot keep to `max_image_pixels`."""
+        self.digest()
+
     @cached_property
     def _processor(self) -> Any:
         family, name = self.require_vision(), self._vocabulary.name
@@ -125,7 +129,7 @@ class PictureProcessor:
 
         blank = Image.new("RGB", size_within((width, height), _MAX_DECODED_PIXELS), "white")
         found, config = self._call(blank, return_text_replacement_offsets=True), self._vocabulary.config
-        tokens = int((np.array(found["input_ids"]) == config.image_token_id).sum())
+        tokens = int((np.asarray(found["input_ids"]) == config.image_token_id).sum())
         if not 0 < tokens < MAX_TOKENS:
             raise RowError(f"it takes {tokens:,} tokens, where 1 to {MAX_TOKENS - 1:,} are possible.")
         vision, has_grid = config.vision_config, self.require_vision().grid

@@ -91,6 +91,8 @@ class TextTaskBuilder(TaskBuilder):
             raise SpecError(
                 "train_vision is set, but no training example has a picture. Leave it out.", "train_vision"
             )
+        if spec.max_image_pixels:  # the export needs the processor, even if the data has no pictures
+            data.processor.check()
         if spec.teacher_model:
             check_teacher(spec, data, self._used_examples())
 
@@ -122,7 +124,10 @@ class TextTaskBuilder(TaskBuilder):
         if not is_tower_frozen(spec, ModelParts.of(meta_model(spec.base_reference, data.vocabulary.config))):
             return
         probed = [each.number for each in (*data.to_check(), *data.longest(self.order.per_step))]
-        pictures = list(data.pictures(probed if self.only_plans else {*probed, *self._used_examples()}))
+        fitted = data.train.tolist() if spec.fits_heads() else []  # a head's fit draws from them all
+        pictures = list(
+            data.pictures(probed if self.only_plans else {*probed, *fitted, *self._used_examples()})
+        )
         if self.only_plans:
             self._notes_on_caches = [
                 "Before the first step, the vision tower reads each picture once. That is not part of the "

@@ -138,7 +138,7 @@ class TowerCache:
                 yield from pool.map(process, pictures[first : first + _PROCESSED_AT_ONCE])
 
     def _write(self, base: PreTrainedModel, picture: Picture, inputs: Any, meter: MemoryMeter) -> None:
-        found = to_store(run_tower(base, inputs), self.projected)
+        found = to_store(run_tower(base, picture, inputs), self.projected)
         found = {name: tensor.clone() for name, tensor in found.items()}  # two projectors may read one tensor
         meter.sample()
         # Entries are read through NumPy, which has no bf16.
