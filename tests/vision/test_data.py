@@ -126,6 +126,26 @@ def test_a_named_column_stands_for_its_pictures_in_a_template(prepared, folder, 
     assert "set: 1 picture(s) are named by no row, and were not read." in data_report(data)["notes"]
 
 
+def test_a_column_that_only_says_where_a_picture_came_from_is_no_second_picture(prepared, folder, tmp_path):
+    expected = ids(prepared(tiny.write_jsonl(tmp_path / "openai.jsonl", ROWS[:1])))
+    row = {"question": "what", "answer": "yes", "image_path": "a.png"}
+    for source in ({"image_name": "a.png"}, {"image_url": "https://a.invalid/a.png"}):
+        assert ids(prepared(tiny.write_jsonl(folder / "rows.jsonl", [source | row]))) == expected
+
+
+def test_a_numbered_column_is_never_taken_for_where_another_came_from(prepared, folder):
+    row = {"question": "which", "answer": "tea", "image_1": vision.data_url(TWO), "image_2": "a.png"}
+    with pytest.raises(DataError, match='"image_2" holds pictures'):
+        prepared(tiny.write_jsonl(folder / "rows.jsonl", [row]))
+
+
+def test_a_table_with_no_questions_is_told_how_to_give_an_instruction(prepared, folder):
+    (folder / "totals.csv").write_text("image,answer\na.png,12\n")
+    with pytest.raises(DataError) as refused:
+        prepared(folder)
+    assert 'columns.images=image and columns.prompt="{image}' in refused.value.message
+
+
 def asking(picture, question="<image>what"):
     return tiny.chat(question, "yes") | {"images": picture if isinstance(picture, list) else [picture]}
 
@@ -193,6 +213,15 @@ def test_a_picture_that_changes_or_arrives_is_noticed(prepared, folder):
     vision.picture(5, ONE.size).save(folder / "a.png")
     assert prepared(table, skip_invalid_rows=True).fingerprint != first.fingerprint
     ONE.save(folder / "late.png")
+    assert len(prepared(table, skip_invalid_rows=True).train) == 2
+
+
+def test_a_picture_that_could_not_be_read_is_noticed_once_it_can(prepared, folder):
+    TWO.save(folder.parent / "outside.png")
+    (link := folder / "link.png").symlink_to(folder.parent / "outside.png")
+    table = tiny.write_jsonl(folder / "rows.jsonl", [asking("a.png"), asking("link.png")])
+    assert len(prepared(table, skip_invalid_rows=True).train) == 1
+    (folder.parent / "outside.png").replace(link)
     assert len(prepared(table, skip_invalid_rows=True).train) == 2
 
 

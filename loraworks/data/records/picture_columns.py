@@ -11,6 +11,7 @@ from loraworks.data.records.unused_fields import UnusedField
 from loraworks.data.records.values import parsed_if_possible
 
 _OTHER_MEDIA = re.compile("video|audio|wav", re.IGNORECASE)
+_SOURCE = re.compile("(name|url|uri)s?$", re.IGNORECASE)
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"RIFF")
 
 
@@ -34,9 +35,9 @@ def _rank(column: str, cell: Any) -> int | None:
     if _is_embedded(first) and (hint is Hint.MEDIA or isinstance(first, bytes) or first[:5] == "data:"):
         return 0
     if hint is Hint.MEDIA:
-        return 1
+        return 2 if _SOURCE.search(column) else 1
     is_file = isinstance(first, str) and first.lower().endswith(limits.PICTURE_SUFFIXES)
-    return 2 if is_file and (" " not in first or hint is Hint.FILE) else None
+    return 3 if is_file and (" " not in first or hint is Hint.FILE) else None
 
 
 def has_picture_column(fields: dict[str, Any]) -> bool:
@@ -46,7 +47,8 @@ def has_picture_column(fields: dict[str, Any]) -> bool:
 def take_pictures(unused: list[UnusedField]) -> dict[str, list[Any]]:
     """Remove the columns of pictures from a row's unused fields, and return the pictures of each.
 
-    Beside those, a file's name or address only says where a picture came from.
+    Beside those, a file's name or address only says where a picture came from. A numbered column is another
+    picture, so it is left to be asked about.
     """
     ranks = {n: _rank(each.path, each.value) for n, each in enumerate(unused) if each.level == "column"}
     best = min((rank for rank in ranks.values() if rank is not None), default=None)
@@ -54,7 +56,8 @@ def take_pictures(unused: list[UnusedField]) -> dict[str, list[Any]]:
         return {}
     found = {unused[n].path: pictures_in_cell(unused[n].value) for n in ranks if ranks[n] == best}
     for n, rank in ranks.items():
-        if rank is not None and (rank == 1 or hint_of(unused[n].path) is Hint.FILE):
+        is_source = rank is not None and hint_of(unused[n].path) is not Hint.NONE
+        if is_source and rank and not re.search(r"\d", unused[n].path):
             unused[n] = unused[n]._replace(value=None)
     unused[:] = [each for n, each in enumerate(unused) if ranks.get(n) != best]
     return found

@@ -31,7 +31,7 @@ class PictureReader:
 
     def __init__(self, files: PictureFiles | None = None) -> None:
         self._files = files
-        self.digests: dict[str, str | None] = {}  # of each file that was looked for, or None if it is missing
+        self.digests: dict[str, str | None] = {}  # of each file that was looked for, or None if unreadable
 
     def read(self, picture: Any, number: int, table: str = "") -> PictureFile:
         name = f"picture {number}"
@@ -54,7 +54,7 @@ class PictureReader:
     def _from_file(self, files: PictureFiles, names: list[str]) -> PictureFile:
         name = next(filter(files.has, names), names[0])
         self.digests |= dict.fromkeys(names[: names.index(name)] if files.has(name) else names)
-        if not (digest := self.digests.get(name)):
+        if not (digest := self.digests.setdefault(name, None)):
             digest = self.digests[name] = _digest(files.read(name))
         return PictureFile(f'the picture "{name}"', digest, partial(files.read, name))
 

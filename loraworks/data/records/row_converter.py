@@ -203,6 +203,12 @@ class RowConverter:
                 'columns.prompt=NAME, or join several columns with a template such as "{a} {b}".'
             )
         problem = why_unclear(tuple(fields), absent, matches)
+        pictures = next((name for name in fields if has_picture_column({name: fields[name]})), None)
+        if pictures and not (absent or matches):
+            problem += (
+                f" To ask one question about every picture, set columns.images={quoted(pictures[:200])} and "
+                f'columns.prompt="{{{pictures[:200]}}}QUESTION", with columns.completion.'
+            )
         if not (absent or matches or self._spec.heads) and matches_by_shape(
             tuple(fields), {}, False, prompt.SHAPES
         ):
