@@ -68,7 +68,9 @@ class ModelParts:
         def within(modules: tuple[str, ...]) -> str:
             return rf"({'|'.join(map(re.escape, modules))})(\..*)?"
 
-        return (f"(?!{within(without)}$)" if without else "") + within(self.towers) if self.towers else None
+        if set(self.towers) <= set(without):  # PEFT warns of an expression that matches nothing
+            return None
+        return (f"(?!{within(without)}$)" if without else "") + within(self.towers)
 
     def published_name(self, name: str) -> str:
         """Translate a text-only name. Any other name is returned as it is."""

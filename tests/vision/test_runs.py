@@ -107,6 +107,7 @@ def test_questions_about_one_picture_share_it_and_others_do_not(job):
         ("idefics3", {"train_biases": "all"}),
     ],
 )
+@pytest.mark.filterwarnings("error:You have passed exclude_modules")
 def test_the_result_and_its_merge_load_with_their_processor(job, tmp_path, family, changes):
     rows, run = vision.conversations(), tmp_path / "run"
     settings = job(family, rows, **changes, **SHORT)
