@@ -20,13 +20,14 @@ from loraworks.data.records.pictures import with_embedded_pictures
 from loraworks.data.records.record import Message, Record, Tools
 from loraworks.data.rendering.renderer import TemplateDropsPictures
 from loraworks.data.rendering.responses import ResponseFormat
+from loraworks.data.tokens.picture_processor import published_vocabulary
 from loraworks.data.tokens.tokenizing import Prompt, RecordTokenizer
 from loraworks.devices.selection import PRECISIONS
 from loraworks.errors import InputError, ModelError
 from loraworks.formats.provenance import BaseModelVersion
 from loraworks.hub.fingerprint import current_version
 from loraworks.hub.loading import loading
-from loraworks.hub.vocabulary import Vocabulary, load_vocabulary
+from loraworks.hub.vocabulary import Vocabulary
 from loraworks.inference.loading import trained_vocabulary
 from loraworks.models.base import add_new_tokens, load_base, unwrapped
 from loraworks.models.description import ExportDescription
@@ -120,7 +121,7 @@ class ModelCache:
 
     def _load(self, source: ModelSource, run: ExportDescription) -> LoadedModel:
         stock, tuned, full = source.variant == "stock", source.variant == "tuned", run.method == "full"
-        vocabulary = load_vocabulary(run.unchecked_base) if stock else trained_vocabulary(run)
+        vocabulary = published_vocabulary(run.unchecked_base) if stock else trained_vocabulary(run)
         if self.base is None:
             name, dtype = (
                 source.export if tuned and full else run.unchecked_base,
@@ -146,7 +147,7 @@ class ModelCache:
 
 def published_model(reference: str, device: torch.device, dtype: torch.dtype) -> LoadedModel:
     """Load a hub model or a folder as it is, with no run."""
-    vocabulary = load_vocabulary(reference)
+    vocabulary = published_vocabulary(reference)
     model = load_base(reference, vocabulary.config, device, dtype)
     return _loaded(model, vocabulary, DataSpec(dataset_path=reference), _CONTEXT)
 

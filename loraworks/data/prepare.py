@@ -1,11 +1,10 @@
 """A spec's data, tokenised and split: what a job trains and evaluates on."""
 
-import copy
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ from loraworks.data.sampling.held_out import held_out_mask, stratified_mask
 from loraworks.data.sampling.order import ExampleOrder
 from loraworks.data.tokens.cache import Tokens, cached
 from loraworks.data.tokens.examples import Example
-from loraworks.data.tokens.picture_processor import PictureProcessor
+from loraworks.data.tokens.picture_processor import PictureProcessor, with_processors_template
 from loraworks.data.tokens.pictures import Picture, by_key
 from loraworks.data.tokens.sequences import TokenSequence
 from loraworks.data.tokens.tokenizing import RecordTokenizer, resolve_lengths
@@ -203,18 +202,16 @@ def prepare(
     try:
         data = _prepare(spec, vocabulary, uploads, cache, as_first_release=False)
     except TemplateDropsPictures:
-        template = PictureProcessor(vocabulary, None).chat_template
-        if spec.chat_template or template in (None, vocabulary.tokenizer.chat_template):
+        if spec.chat_template or (other := with_processors_template(vocabulary)) is vocabulary:
             raise
-        (tokenizer := copy.deepcopy(vocabulary.tokenizer)).chat_template = template
-        return prepare(spec, replace(vocabulary, tokenizer=tokenizer), uploads, cache, resumed)
+        return prepare(spec, other, uploads, cache, resumed)
     except (DataError, ModelError):
         if resumed and (earlier := as_it_began()):
             return earlier
         raise
     if resumed and spec.heads and data.fingerprint != resumed:  # a run keeps the split that it began with
-        other = PreparedData(spec, data.vocabulary, data.parts, stratified=not data.stratified)
-        data = other if other.fingerprint == resumed else data
+        resplit = PreparedData(spec, data.vocabulary, data.parts, stratified=not data.stratified)
+        data = resplit if resplit.fingerprint == resumed else data
     if resumed and (data.template or data.has_labels) and data.fingerprint != resumed:
         return as_it_began() or data
     return data

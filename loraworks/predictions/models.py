@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from loraworks.data.rendering.templates import ChatTemplate
+from loraworks.data.tokens.picture_processor import published_vocabulary
 from loraworks.data.tokens.tokenizing import resolve_lengths
 from loraworks.devices.selection import PRECISIONS, choose_precision
 from loraworks.errors import ModelError, SpecError
@@ -16,7 +17,7 @@ from loraworks.hub.families import family_of
 from loraworks.hub.fingerprint import current_version
 from loraworks.hub.pinning import pin_base
 from loraworks.hub.quantization import stored_quantization, with_stored_quantization
-from loraworks.hub.vocabulary import Vocabulary, load_vocabulary
+from loraworks.hub.vocabulary import Vocabulary
 from loraworks.inference.loading import load_text_model, prediction_spec, trained_vocabulary
 from loraworks.inference.text_model import TextModel
 from loraworks.models.base import load_base
@@ -54,7 +55,7 @@ def result_of_run(folder: Path, device: str) -> PredictingModel:
 def base_model(spec: Spec) -> PredictingModel:
     """Return the spec's base. If it has no chat template, it goes on from each prompt as from plain text."""
     spec = pin_base(spec, None)
-    vocabulary = load_vocabulary(spec.base_reference)
+    vocabulary = published_vocabulary(spec.base_reference)
     if vocabulary.architecture == "encoder":
         raise ModelError(
             f'base_model "{spec.base_model}" is an encoder, which generates no text. Use a decoder, or name '

@@ -228,7 +228,7 @@ def test_a_plan_counts_pictures_and_a_trained_tower(job):
     assert loraworks.plan(job())["fits"]
 
 
-def test_a_template_for_text_alone_gives_way_to_the_processors(job, tmp_path):
+def test_a_template_for_text_alone_gives_way_to_the_processors(job, tmp_path, command):
     folder = Path(shutil.copytree(job()["base_model"], tmp_path / "base"))
     template = (file := folder / "chat_template.jinja").read_text()
     file.unlink()
@@ -236,6 +236,13 @@ def test_a_template_for_text_alone_gives_way_to_the_processors(job, tmp_path):
     loraworks.train(job(**SHORT) | {"base_model": folder}, tmp_path / "run")
     loraworks.train(job(**SHORT), tmp_path / "usual")
     assert tiny.same_tensors(tiny.adapter(tmp_path / "run"), tiny.adapter(tmp_path / "usual"))
+
+    def answers(base):
+        output = tmp_path / f"{Path(base).name}.jsonl"
+        command("predict", base, job()["dataset_path"], "--output", output, "--set", "max_new_tokens=2")
+        return [row["completion"] for row in tiny.read_jsonl(output)]
+
+    assert answers(folder) == answers(job()["base_model"])
 
 
 @pytest.mark.parametrize(("tokens", "train_vision"), [(3, False), (5, True)])

@@ -9,6 +9,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,9 +24,9 @@ from loraworks.data.rendering.renderer import Rendered
 from loraworks.data.tokens.pictures import MAX_TOKENS, Layout, Picture
 from loraworks.errors import ModelError, SpecError, first_line
 from loraworks.hub.download import download
-from loraworks.hub.families import VisionFamily, vision_family
+from loraworks.hub.families import VisionFamily, family_of, vision_family
 from loraworks.hub.loading import loading
-from loraworks.hub.vocabulary import Vocabulary
+from loraworks.hub.vocabulary import Vocabulary, load_vocabulary
 
 # Qwen's processors allow 16,384 tokens for one picture, which is twice the default `max_seq_length`.
 _DEFAULT_AREA = 2**21
@@ -172,6 +173,24 @@ class PictureProcessor:
             raise RowError(f"its text has {spelt}, which this model keeps for pictures. Remove it.")
         marked[marked == token] = own
         return marked.tolist()
+
+
+def with_processors_template(vocabulary: Vocabulary) -> Vocabulary:
+    """Return the vocabulary with its processor's chat template, or itself if that has none or the same."""
+    template = PictureProcessor(vocabulary, None).chat_template
+    if template in (None, vocabulary.tokenizer.chat_template):
+        return vocabulary
+    (tokenizer := copy.deepcopy(vocabulary.tokenizer)).chat_template = template
+    return replace(vocabulary, tokenizer=tokenizer)
+
+
+def published_vocabulary(name: str) -> Vocabulary:
+    """Load the vocabulary of a model that no run has trained. Some have only their processor's template."""
+    vocabulary = load_vocabulary(name)
+    if vocabulary.tokenizer.chat_template or not family_of(vocabulary.config).vision:
+        return vocabulary
+    has_template = (download(name).folder / "chat_template.json").is_file()
+    return with_processors_template(vocabulary) if has_template else vocabulary
 
 
 def processor_class(path: str) -> Any:
