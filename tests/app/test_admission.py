@@ -130,7 +130,8 @@ def test_every_list_that_an_ordinary_key_can_ask_for_is_queued():
     queued = {
         r.name for r in lists if isinstance(r, admission.AdmittedRoute) and r.endpoint in admission._queue_of
     }
-    assert {route.name for route in lists} - queued == {"list_keys", "list_workers"}
+    # The first two are an admin's, and the last is as short as the list of the pool's kinds of device.
+    assert {route.name for route in lists} - queued == {"list_keys", "list_workers", "list_device_sizes"}
 
 
 def test_a_keys_many_waits_for_plans_read_the_database_as_often_as_two(

@@ -35,7 +35,7 @@ def jobs(job, tmp_path_factory):
     variants = VARIANTS | {"thinking": {name: files[name] for name in ("base_model", "dataset_path")}}
     # With single turns the number of sequences is the same, and only their tokens differ.
     variants["thinking_once"] = {"base_model": files["base_model"]}
-    # The release ignored this column, which stops a new run.
+    # The release ignored this column, which a new run learns from with KTO.
     flagged = [row | {"label": n % 3 > 0} for n, row in enumerate(tiny.conversations(44))]
     variants["flagged"] = {
         "dataset_path": tiny.write_jsonl(tmp_path_factory.mktemp("flags") / "a.jsonl", flagged)
@@ -81,8 +81,7 @@ def test_version_1_of_the_defaults_trains_heads_as_the_release_did(runs, jobs, t
 
 
 def test_only_a_run_that_the_release_began_may_leave_a_flag_unused(jobs, tmp_path):
-    with pytest.raises(loraworks.DataError, match="ignore_columns"):
-        loraworks.train(jobs["flagged"], tmp_path, resume=True)
+    assert loraworks.train(jobs["flagged"], tmp_path, resume=True)["spec"]["objective"] == "kto"
 
 
 def test_a_released_run_loads_and_merges(runs, job, tmp_path):

@@ -60,7 +60,7 @@ def test_an_edited_project_shows_the_settings_that_made_its_curves(page, service
     service.http.patch(f"/projects/{run.id}", json={"learning_rate": 0.5}).raise_for_status()
     visit(f"/compare?ids={run.id},{other.id}")
     expect(cells(page, "Settings that differ")).to_have_text(["learning_rate", "0.01", "0.5"])
-    page.get_by_role("link", name="edited").first.click()
+    page.get_by_role("main").get_by_role("link", name="edited").first.click()
     expect(edit := page.get_by_text("learning_rate was 0.01, and will be 0.5")).to_be_visible()
     expect(shown := tab(page, "Details").locator(".snippet")).to_contain_text("learning_rate: 0.01")
 
@@ -83,7 +83,7 @@ def test_compare_agrees_with_a_projects_page_and_says_what_auto_became(page, vis
         ["learning_rate", f"0.0003 auto{reason}", "0.01"]
     )
     expect(page.get_by_role("cell", name="702", exact=True)).to_be_visible()
-    page.get_by_role("link", name="auto").first.click()
+    page.get_by_role("main").get_by_role("link", name="auto").first.click()
     expect(figure(page, "Throughput").first).to_have_text("702")
     expect(tab(page, "Details").locator(".automatic li")).to_contain_text(
         [f"learning_rate 0.0003{reason}", "batch_size 8"]

@@ -145,7 +145,7 @@ def test_columns_are_chosen_by_name_or_by_position_and_stay_text(page, service, 
     assert written(page)["columns"]["prompt"] == "2022"
 
     page.get_by_label("The first row is data").check()
-    page.get_by_label("Answer", exact=True).select_option("Column 3")
+    page.get_by_role("combobox", name="Answer", exact=True).select_option("Column 3")
     page.get_by_label("Base model").fill(llama)
     assert set_in(saved(page, service)["columns"]) == {"prompt": 1, "completion": 3}
 

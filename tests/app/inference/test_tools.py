@@ -207,7 +207,8 @@ def test_the_client_and_the_command_have_tools(served, command, tmp_path, monkey
     for content in (wrapped, wrapped["json_schema"], wrapped["json_schema"]["schema"]):
         (schema := tmp_path / "schema.json").write_text(json.dumps(content))
         assert command(*chat, ONE, "--json-schema", str(schema)).out == '"isle"\n'
-    several = json.loads(command(*chat, ONE, "--n", "2", "--logprobs", "3", "--max-tokens", "1").out)
+    options = "--n", "2", "--logprobs", "3", "--max-tokens", "1", "--tools", str(tools)
+    several = json.loads(command(*chat, ONE, *options).out)
     assert [len(each["logprobs"]["content"][0]["top_logprobs"]) for each in several["choices"]] == [3, 3]
     assert command(*chat, ONE, "--tools", str(tmp_path / "missing.json")).status == 2
 
