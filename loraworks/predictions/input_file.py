@@ -94,6 +94,16 @@ class InputFile:
             ) from None
         return record
 
+    def lacks_pictures(self) -> bool:
+        """Say whether the model reads pictures, and the first rows are valid but have none."""
+        if not self._run.reads_pictures:
+            return False
+        records = map(self.record, take_first_rows(iter(self)))
+        try:
+            return not any("pictures" in turn for record in records for turn in record.messages or ())
+        except RowError:
+            return False
+
     def _remember_dialect(self, separator: str, encoding: str) -> None:
         self.csv_separator = "," if separator == "\t" else separator
         self.needs_bom = codecs.lookup(encoding).name not in ("utf-8", "ascii")

@@ -66,6 +66,11 @@ def run_predictions(
     digest, file = source.digest(), InputFile(source, run, options, progress.update)
     total, own_columns = _survey(file)
     log.info("%s has %s rows, which are read as %s.", source.name, f"{total:,}", file.read_as)
+    if file.lacks_pictures():
+        file.stats.note(
+            f"{source.name}: its first rows have no pictures, so the model reads only their text. If a "
+            "column has pictures, name it in columns.images."
+        )
 
     with writing_to(work):
         made = PredictionCheckpoints(work, _identity(model, digest, options))

@@ -151,8 +151,11 @@ def test_evaluations_and_predictions_answer_as_generate_does(job, tmp_path, comm
     assert [row["result"] for row in evaluated] == expected
     assert evaluated[0]["input"] == [{"role": "user", "content": "[picture 1] the ferry"}]
     output = tmp_path / "answers.jsonl"
-    assert not command("predict", run, test, "--output", output, "--set", "max_new_tokens=4").status
+    options = "--set", "max_new_tokens=4", "--json"
+    assert "no pictures" not in command("predict", run, test, "--output", output, *options).out
     assert [row["completion"] for row in tiny.read_jsonl(output)] == expected
+    texts = tiny.write_jsonl(tmp_path / "texts.jsonl", [{"question": "the ferry"}])
+    assert "no pictures" in command("predict", run, texts, "--output", tmp_path / "blind.jsonl", *options).out
 
 
 def test_a_preference_pairs_loss_sees_its_picture(job):
