@@ -139,11 +139,21 @@ def test_a_numbered_column_is_never_taken_for_where_another_came_from(prepared, 
         prepared(tiny.write_jsonl(folder / "rows.jsonl", [row]))
 
 
-def test_a_table_with_no_questions_is_told_how_to_give_an_instruction(prepared, folder):
+@pytest.mark.parametrize("columns", [None, {"prompt": "What is the total?", "completion": "answer"}])
+def test_a_table_with_no_questions_is_told_how_to_give_an_instruction(prepared, folder, columns):
     (folder / "totals.csv").write_text("image,answer\na.png,12\n")
     with pytest.raises(DataError) as refused:
-        prepared(folder)
+        prepared(folder, columns=columns)
     assert 'columns.images=image and columns.prompt="{image}' in refused.value.message
+
+
+@pytest.mark.parametrize("prompt", ["scan", "{scan}What is the total?"])
+@pytest.mark.parametrize("images", [None, "scan"])
+def test_a_prompt_that_reads_file_names_in_place_of_pictures_gets_a_note(prepared, folder, prompt, images):
+    (folder / "totals.csv").write_text("scan,total\na.png,12\n")
+    data = prepared(folder, columns={"prompt": prompt, "completion": "total", "images": images})
+    is_noted = any("also set columns.images=scan." in note for note in data_report(data)["notes"])
+    assert (data.has_pictures, is_noted) == (bool(images), not images)
 
 
 def asking(picture, question="<image>what"):
@@ -151,7 +161,7 @@ def asking(picture, question="<image>what"):
 
 
 BAD = {
-    'the picture "b.png" is missing': asking("b.png"),
+    'the picture "b.png" is missing from the dataset\'s folder': asking("b.png"),
     'the picture "cut.png" cannot be used: it is damaged': asking("cut.png"),
     'the picture "rows.jsonl" cannot be used: it is not a JPEG': asking("rows.jsonl"),
     'the picture "../secret.png" is outside': asking("../secret.png"),
@@ -234,6 +244,7 @@ def test_the_marker_is_text_in_a_file_with_no_pictures(prepared, tmp_path):
     rows = [tiny.chat("What is an <image> tag?", "SVG's") | {"images": ["a.png"]}]
     data = prepared(tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "qwen3_vl", ignore_columns=["images"])
     assert "an <image> tag" in data.vocabulary.tokenizer.decode(data.example(0).ids)
+    assert any("<image>, which is read as text" in note for note in data_report(data)["notes"])
 
 
 def test_the_model_sees_a_picture_upright_and_on_white(prepared, folder):

@@ -96,8 +96,9 @@ class PictureFiles:
 
     def _open(self, name: str) -> IO[bytes]:
         if (found := self._find(name)) is None:
+            place = self._name if self._archive else "the dataset's folder"
             raise RowError(
-                f'the picture "{name[:200]}" is missing from {self._name}. Add it, or correct its path, '
+                f'the picture "{name[:200]}" is missing from {place}. Add it, or correct its path, '
                 "which starts at the table's folder."
             )
         if isinstance(found, zipfile.ZipInfo):

@@ -25,6 +25,13 @@ def _is_embedded(picture: Any) -> bool:
     return picture.startswith(_SIGNATURES) if isinstance(picture, bytes) else bool(BASE64.match(str(picture)))
 
 
+def holds_pictures(cell: Any) -> bool:
+    """Say whether a cell has pictures or their files' names, whatever its column is called."""
+    first = next(iter(pictures_in_cell(cell)), None)
+    is_file = isinstance(first, str) and first.lower().endswith(limits.PICTURE_SUFFIXES)
+    return is_file or _is_embedded(first)
+
+
 def _rank(column: str, cell: Any) -> int | None:
     """Say how sure it is that a cell holds a row's pictures, from 0 for the surest, or return None."""
     hint = hint_of(column)

@@ -98,6 +98,8 @@ class RecordReader:
         names = next((row.fields for row in first_rows if isinstance(row.fields, dict)), {})
         stats.columns = [encodable(name[:60]) for name in list(names)[:30]]
         converter.find_usual_shape(first_rows)
+        for note in converter.notes_on_prompt(first_rows):
+            self.note(encodable(note))
         self._refuse_missing_columns(first_rows)
         for index, row in enumerate(chain(first_rows, rows)):
             stats.rows += 1

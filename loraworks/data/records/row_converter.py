@@ -15,10 +15,16 @@ from loraworks.data.records.columns import (
     find_column,
     is_position,
     outside_paths,
+    placeholders,
     without_indexes,
 )
 from loraworks.data.records.detection import Match, listed_columns, matches_by_shape, why_unclear
-from loraworks.data.records.picture_columns import has_picture_column, pictures_in_cell, take_pictures
+from loraworks.data.records.picture_columns import (
+    has_picture_column,
+    holds_pictures,
+    pictures_in_cell,
+    take_pictures,
+)
 from loraworks.data.records.pictures import (
     MARKER,
     PictureReader,
@@ -39,6 +45,10 @@ Fields = dict[str, Any]
 Reference = str | int  # what a setting says to name a column
 
 _FLAG_SETTINGS = {"train_if": True, "skip_if": False}  # each with the value that means "train"
+_MARKER_IS_TEXT = (
+    f"a user's turn has {MARKER}, which is read as text because no column lists pictures. If it stands for "
+    'a picture, add the column "images".'
+)
 
 
 @dataclass(frozen=True)
@@ -190,6 +200,18 @@ class RowConverter:
                 raise DataError(encodable(f"{rows[0][0].place}: {problem}"), f"columns.{part}")
         self.usual = max(clear, key=lambda match: (clear[match], len(match.required)), default=None)
 
+    def notes_on_prompt(self, first_rows: Sequence[Row]) -> Iterator[str]:
+        """Warn of each column of pictures that `columns.prompt` reads as text."""
+        if (wanted := self.given.get("prompt")) is None:
+            return
+        rows = [self._without_pictures(row.fields)[0] for row in first_rows if isinstance(row.fields, dict)]
+        for name in dict.fromkeys(placeholders(wanted) or [str(wanted)]):
+            if sum(holds_pictures(self.cell(fields, name)) for fields in rows) * 2 > len(rows):
+                yield (
+                    f'columns.prompt reads "{name[:200]}" as text, so the model does not see its pictures. '
+                    f"To show them, also set columns.images={quoted(name[:200])}."
+                )
+
     def _why_unclear(self, row: Row | Fields, layout: _Layout, matches: Sequence[Match]) -> str:
         fields = row.fields if isinstance(row, Row) else row
         assert isinstance(fields, dict)
@@ -204,7 +226,7 @@ class RowConverter:
             )
         problem = why_unclear(tuple(fields), absent, matches)
         pictures = next((name for name in fields if has_picture_column({name: fields[name]})), None)
-        if pictures and not (absent or matches):
+        if pictures and not matches and absent.keys() <= {"prompt"}:
             problem += (
                 f" To ask one question about every picture, set columns.images={quoted(pictures[:200])} and "
                 f'columns.prompt="{{{pictures[:200]}}}QUESTION", with columns.completion.'
@@ -257,6 +279,8 @@ class RowConverter:
             raise RowError("it has pictures, which need a prompt and an answer. Name those in columns.")
         if record.messages is not None:
             record = self._with_pictures(record, pictures, unused, table)
+            if any(turn["role"] == "user" and MARKER in turn["content"] for turn in record.messages or ()):
+                row.notes.append(_MARKER_IS_TEXT)
         return ConvertedRow(record, match, unused, row.notes, fields)
 
     def _with_pictures(
