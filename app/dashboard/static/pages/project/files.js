@@ -16,7 +16,7 @@ const ABOUT = {
   "lora_model.safetensors": "The adapter in one file",
   samples: "The sample pictures",
   evaluations: "Each evaluated row, with the answers to it",
-  "report.json": "The settled spec, the plan and the results",
+  "report.json": "The resolved spec, the plan and the results",
   "data_report.json": "What was read, and what was held out",
   "contact_sheet.jpg": "The pictures, as they were cropped",
   "plan.json": "How steps were split to fit in memory",
