@@ -23,15 +23,12 @@ from tests.support.service import Service
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TILE = 512
 # TRL's settings. `at_once` is how many examples share a forward and backward pass.
-PEERS: dict[str, dict[str, Any]] = {
-    "bf16-1": {"dtype": "bfloat16", "at_once": 1},
-    "bf16-4": {"dtype": "bfloat16", "at_once": 4},
-    "bf16-8": {"dtype": "bfloat16", "at_once": 8},
-    "bf16-adapter-1": {"dtype": "bfloat16", "at_once": 1, "half_adapter": True},
-    "bf16-adapter-4": {"dtype": "bfloat16", "at_once": 4, "half_adapter": True},
-    "bf16-adapter-8": {"dtype": "bfloat16", "at_once": 8, "half_adapter": True},
-    "fp32-4": {"dtype": "float32", "at_once": 4},
+_DTYPES: dict[str, dict[str, Any]] = {
+    "fp32": {"dtype": "float32"},
+    "bf16": {"dtype": "bfloat16"},
+    "bf16-adapter": {"dtype": "bfloat16", "half_adapter": True},
 }
+PEERS = {f"{name}-{n}": dtype | {"at_once": n} for name, dtype in _DTYPES.items() for n in (1, 2, 4, 8)}
 
 
 def _conversations(table: Path) -> list[list[dict[str, Any]]]:
@@ -104,9 +101,9 @@ def _print_row(name: str, run: runs.Run, first: runs.Run) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("which", choices=["learn", "speed"])
-    parser.add_argument("--forms", type=int, default=96, help="for speed")
+    parser.add_argument("--forms", type=int, default=48, help="for speed")
     parser.add_argument("--edge", type=int, default=TILE, help=f"for speed, a multiple of {TILE}")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["fp32-1", "fp32-4"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.which == "learn":
