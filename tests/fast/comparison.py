@@ -48,7 +48,7 @@ def with_gradients(model, total):
 def stock(model, batch):
     """Each example alone, through the unchanged model."""
     total = 0
-    for _, ids, labels, _ in batch:
+    for _, ids, labels, *_ in batch:
         ids, labels = (torch.tensor(array, device=model.device)[None] for array in (ids, labels))
         logits = model(input_ids=ids, use_cache=False).logits
         total = total + torch.nn.functional.cross_entropy(logits[0, :-1], labels[0, 1:], reduction="sum")

@@ -12,6 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import loraworks
 from loraworks.data.readers.sources import FileSource
+from loraworks.data.tokens.tokenizing import Prompt
 from loraworks.ipc.progress import Stopped
 from loraworks.predictions.models import result_of_run
 from loraworks.predictions.run import run_predictions
@@ -265,7 +266,7 @@ def test_a_stop_does_not_wait_for_the_end_of_an_answer(writer):
 
     model.stop_ids, model.on_batch = [], check_stop
     with pytest.raises(Stopped):
-        model.generate([[5, 6]], 50)
+        model.generate([Prompt([5, 6])], 50)
     assert len(passes) == 3
 
 
