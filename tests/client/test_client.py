@@ -83,8 +83,10 @@ def test_the_services_errors_are_raised_as_ours(client, settings, tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"messages": [{"role": "agent", "content": "Hi"}]}\n')
     with pytest.raises(loraworks.DataError, match=r"bad\.jsonl line 1"):
         client.create(settings, dataset_path=tmp_path / "bad.jsonl")
-    with pytest.raises(loraworks.DataError, match="Cannot read"):
+    with pytest.raises(loraworks.DataError, match="is a folder"):
         client.upload(tmp_path)
+    with pytest.raises(loraworks.DataError, match="Cannot read"):
+        client.upload(tmp_path / "missing.jsonl")
     for name in ("proj-0", "..", "", "a/../../datasets", "?"):
         with pytest.raises(NotFoundError):
             client.get(name)

@@ -19,7 +19,8 @@ def fields(schema, document):
             visit(target, path, {*references, reference})
         field = found[path]
         field["enum"] |= {json.dumps(value) for value in node.get("enum", [])}
-        field["required"] |= set(node.get("required", []))
+        if "required" in node or "properties" in node:  # one entry for each object that may stand here
+            field["required"].add(frozenset(node.get("required", [])))
         if "const" in node:
             field["enum"].add(json.dumps(node["const"]))
         if "default" in node:
@@ -57,8 +58,9 @@ def breaks_in_input(old, new):
         before, after = old[path], new[path]
         if before["default"] - after["default"]:
             yield f"{path} no longer defaults to {sorted(before['default'])}"
-        if added := after["required"] - before["required"]:
-            yield f"{path} now requires {sorted(added)}"
+        for enough in before["required"] or [frozenset()]:
+            if added := min((each - enough for each in after["required"]), key=len, default=None):
+                yield f"{path} now requires {sorted(added)}"
         for keywords, loosest in ((_LOWER_BOUNDS, min), (_UPPER_BOUNDS, max)):
             for keyword in keywords:
                 if after[keyword] and (

@@ -1,5 +1,6 @@
 """Each example, on a tiny model, through a real API, with its trainer killed on the way."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,10 @@ def service(tmp_path_factory):
         yield service
 
 
+def zipped_forms(folder, name, count):
+    return shutil.make_archive(folder / name, "zip", forms.write(folder / name, name, count).parent)
+
+
 def results(output):
     tensors = {
         path.name: load_file(path)
@@ -48,7 +53,7 @@ def results(output):
 def test_a_killed_job_ends_as_an_unbroken_run(service, settings, tmp_path, name):
     job = read_config(Path(f"examples/{name}.yaml")) | PINNED
     if name == "vision":
-        train, test = (str(forms.write(tmp_path, *each)) for each in (("train", 12), ("test", 3)))
+        train, test = (zipped_forms(tmp_path, *each) for each in (("train", 12), ("test", 3)))
         job |= {"dataset_path": train, "evaluations": [job["evaluations"][0] | {"path": test}]}
         job["base_model"] = vision.save_checkpoint(tmp_path / "base", "idefics3")
     else:
