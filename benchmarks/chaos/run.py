@@ -24,6 +24,7 @@ JOBS_AT_ONCE = 2  # each is the target of at most one worker fault, so other wor
 def tiny_job(model: str, data: str, steps: int) -> dict[str, object]:
     pinned = {"device": "cpu", "mixed_precision": "no", "micro_batch_tokens": 128}
     schedule = {"rank": 4, "dropout": 0.1, "batch_size": 4, "max_steps": steps, "save_steps": 10}
+    schedule |= {"learning_rate": 2e-4}  # the release's workers get no job whose `auto` has since changed
     return {"base_model": model, "dataset_path": data} | pinned | schedule
 
 
