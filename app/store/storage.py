@@ -132,17 +132,14 @@ class Storage:
             self._files.get_file(self._full_path(location), str(target))
 
     def remove(self, location: str) -> None:
-        """Delete a file, or everything below a location."""
+        """Delete a file, or everything below a location. Another process may be deleting it too."""
         with self._translated_errors(), suppress(FileNotFoundError):
             if self.folder:
-                try:
-                    self._files.rm(self._full_path(location), recursive=True)
-                except OSError as error:
-                    if error.errno != errno.ENOTEMPTY:  # whoever has just stored a file there cleans up too
-                        raise
+                _remove_from_disk(self.folder / location)
             else:  # by name, since `rm` would read a * or a [ in one as a pattern
                 for path in self._files.find(self._full_path(location)):
-                    self._files.rm_file(path)
+                    with suppress(FileNotFoundError):
+                        self._files.rm_file(path)
 
     def unfinished_uploads(self, location: str) -> list[UnfinishedUpload]:
         """List S3's multipart uploads at or below a location. Their parts are billed until aborted."""
@@ -180,6 +177,20 @@ class Storage:
             raise
         except Exception as error:  # s3fs lets the errors of several libraries through
             raise UnavailableError("The storage is not answering, or refuses. Try again shortly.") from error
+
+
+def _remove_from_disk(path: Path) -> None:
+    def go_on_if_harmless(
+        _function: object, _path: str, raised: tuple[object, BaseException, object]
+    ) -> None:
+        # The folder is not empty if another process has just stored a file there. That one cleans up too.
+        if not (isinstance(error := raised[1], OSError) and error.errno in (errno.ENOENT, errno.ENOTEMPTY)):
+            raise error
+
+    if path.is_dir():
+        shutil.rmtree(path, onerror=go_on_if_harmless)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def link_or_copy(source: Path, target: Path, link: bool = True) -> None:

@@ -1,6 +1,8 @@
 """What is deleted from storage once nothing needs it."""
 
 import secrets
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import pytest
 from sqlalchemy import delete, select
@@ -42,6 +44,26 @@ def test_a_changed_projects_old_checkpoints_go_once_the_new_run_has_stored_its_o
     assert kept() == ({first}, 100)
     second = train_and_fail()
     assert kept() == ({second}, 100)
+
+
+@pytest.mark.parametrize("other", ["project", "project/attempt-1"])
+def test_a_folder_is_gone_when_its_deletion_returns_even_if_another_was_under_way(tmp_path, other):
+    """A request deletes a project's files at the same time as the cleanup task does."""
+    storage, start = Storage(Settings(home=tmp_path)), Barrier(2)
+
+    def is_left_after_deleting(location):
+        start.wait()
+        storage.remove(location)
+        return (tmp_path / location).exists()
+
+    for _ in range(10):
+        for number in range(100):
+            (folder := tmp_path / f"project/attempt-{number % 2}/{number % 10}").mkdir(
+                parents=True, exist_ok=True
+            )
+            (folder / str(number)).touch()
+        with ThreadPoolExecutor(2) as pool:
+            assert not any(list(pool.map(is_left_after_deleting, ["project", other])))
 
 
 @pytest.mark.serving
