@@ -17,7 +17,7 @@ from loraworks.chat.picture_limits import check_pixels
 from loraworks.chat.requests import ModelSource
 from loraworks.data.readers.rows import RowError
 from loraworks.data.records.pictures import with_embedded_pictures
-from loraworks.data.records.record import Message, Record, Tools
+from loraworks.data.records.record import Message, Tools, pictures_of
 from loraworks.data.rendering.renderer import TemplateDropsPictures
 from loraworks.data.rendering.responses import ResponseFormat
 from loraworks.data.tokens.picture_processor import published_vocabulary
@@ -78,7 +78,7 @@ class LoadedModel:
             raise InputError(problem, "chat_template_kwargs")
         try:
             turns = with_embedded_pictures(messages)
-            check_pixels(Record(turns).pictures(), "messages")
+            check_pixels(pictures_of(turns), "messages")
             return self.record_tokenizer.prompt(turns, self.has_template, tools, kwargs)
         except RowError as error:
             raise InputError(f"messages cannot be used: {error}", "messages") from None

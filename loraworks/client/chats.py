@@ -1,6 +1,5 @@
 """Writing a chat request, and reading its stream."""
 
-import base64
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ import httpx
 
 from loraworks.client.connection import error_in
 from loraworks.errors import InputError, UnavailableError
+from loraworks.system.picture_data import image_part
 
 
 def _image_part(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -22,9 +22,7 @@ def _image_part(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(
             f"Cannot read the picture {path}: {error.strerror}. Name a file on this machine.", "images"
         ) from None
-    kind = "png" if content[:4] == b"\x89PNG" else "webp" if content[:4] == b"RIFF" else "jpeg"
-    url = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return image_part(content)
 
 
 def with_images(turn: Mapping[str, Any], images: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:

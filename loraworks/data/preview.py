@@ -27,13 +27,13 @@ from loraworks.data.records.values import as_flag, as_text, is_blank, parsed_if_
 from loraworks.errors import DataError, InputError, encodable
 from loraworks.formats.preview import Content, Preview, PreviewColumn
 from loraworks.spec import ImageSpec
+from loraworks.system.picture_data import is_picture
 
 _COLUMNS, _CELL_CHARS, _NAME_CHARS = 100, 500, 1024
 _LONGEST_LABEL = 60
 _ITEM_CHARS, _ITEM_DEPTH = 32_000, 32
 
 _PICTURE = "<picture>"
-_PICTURE_BYTES = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP", re.DOTALL)
 # Also inside a text, such as a conversation that a table holds as JSON, which may escape slashes.
 _PICTURE_BASE64 = re.compile(
     r"(?:data:(?:image|application/octet)[^,\s]{0,100};base64,|(?<![\w+/])(?:iVBORw0KGgo|\\?/9j\\?/|UklGR))"
@@ -139,7 +139,7 @@ def _picture_columns(names: Sequence[str], rows: Sequence[dict[str, Any]], has_i
 
 def _without_picture_data(value: Any, depth: int = _ITEM_DEPTH) -> Any:
     if isinstance(value, bytes):
-        return _PICTURE if _PICTURE_BYTES.match(value) else value
+        return _PICTURE if is_picture(value) else value
     if isinstance(value, str):
         is_all_data = BASE64.match(value) and _PICTURE_BASE64.match(value) and " " not in value
         return _PICTURE if is_all_data else _PICTURE_BASE64.sub(_PICTURE, value)

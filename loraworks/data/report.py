@@ -1,6 +1,5 @@
 """The data report: what was read, what was left out and why, and what will be trained."""
 
-import base64
 import io
 import json
 from functools import partial
@@ -16,6 +15,7 @@ from loraworks.data.sampling.held_out import wanted_count
 from loraworks.data.tokens.examples import Example
 from loraworks.data.tokens.pictures import Picture, in_order
 from loraworks.data.tokens.tokenizing import resolve_lengths
+from loraworks.system.picture_data import data_url
 
 FORMAT = 1
 _SAMPLES, _SAMPLE_CHARS, _BINS = 3, 2000, 10
@@ -110,7 +110,7 @@ def _thumbnail(picture: Picture) -> dict[str, Any]:
     return {
         "name": picture.file.name.removeprefix("the picture ").strip('"'),
         **{name: getattr(picture.layout, name) for name in ("width", "height", "tokens")},
-        "thumbnail": f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}",
+        "thumbnail": data_url(jpeg.getvalue()),
     }
 
 

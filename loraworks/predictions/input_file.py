@@ -51,7 +51,7 @@ class InputFile:
         pictures = PictureReader(PictureFiles(source, options.encoding))
         columns = input_columns(run, options.columns)
         self._converter = RowConverter(spec, columns, labels, [], self._shapes, pictures)
-        self._converter.finds_picture_columns = run.reads_pictures  # to any other model, they are only cells
+        self._converter.pictures.finds_columns = run.reads_pictures  # to any other model, they are only cells
         if not (first_rows := take_first_rows(iter(self))):
             raise DataError(f"{source.name} is empty: it has no rows. Check that it was saved whole.")
         try:

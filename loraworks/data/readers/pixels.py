@@ -54,6 +54,10 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
+def _turned_upright(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
+
+
 def check_header(content: bytes) -> Size:
     """Return the image's size as it is stored, without decoding it."""
     with _opened(content) as image:
@@ -80,8 +84,7 @@ def load_upright(content: bytes, most_pixels: int) -> Image.Image:
     with _opened(content) as image:
         orientation, size = _orientation(image), size_within(image.size, most_pixels)
         image.draft(None, size)
-        rgb = _to_srgb_on_white(image).resize(size, Image.Resampling.LANCZOS)
-        return rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb
+        return _turned_upright(_to_srgb_on_white(image).resize(size, Image.Resampling.LANCZOS), orientation)
 
 
 def load_cropped(content: bytes, scaled: Size, corner: Size, size: Size) -> Image.Image:
@@ -90,8 +93,7 @@ def load_cropped(content: bytes, scaled: Size, corner: Size, size: Size) -> Imag
         orientation = _orientation(image)
         # A JPEG can be decoded at a fraction of its size. Twice what is needed loses nothing.
         image.draft(None, (2 * scaled[orientation in _SIDEWAYS], 2 * scaled[orientation not in _SIDEWAYS]))
-        rgb = _to_srgb_on_white(image)
-        rgb = rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb
+        rgb = _turned_upright(_to_srgb_on_white(image), orientation)
         (left, top), (width, height) = corner, size
         x, y = rgb.width / scaled[0], rgb.height / scaled[1]
         box = left * x, top * y, min(rgb.width, (left + width) * x), min(rgb.height, (top + height) * y)

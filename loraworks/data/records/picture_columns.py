@@ -9,10 +9,10 @@ from loraworks.data.records.field_names import Hint, hint_of
 from loraworks.data.records.pictures import BASE64
 from loraworks.data.records.unused_fields import UnusedField
 from loraworks.data.records.values import parsed_if_possible
+from loraworks.system.picture_data import is_picture
 
 _OTHER_MEDIA = re.compile("video|audio|wav", re.IGNORECASE)
 _SOURCE = re.compile("(name|url|uri)s?$", re.IGNORECASE)
-_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"RIFF")
 
 
 def pictures_in_cell(cell: Any) -> list[Any]:
@@ -22,7 +22,7 @@ def pictures_in_cell(cell: Any) -> list[Any]:
 
 
 def _is_embedded(picture: Any) -> bool:
-    return picture.startswith(_SIGNATURES) if isinstance(picture, bytes) else bool(BASE64.match(str(picture)))
+    return is_picture(picture) if isinstance(picture, bytes) else bool(BASE64.match(str(picture)))
 
 
 def holds_pictures(cell: Any) -> bool:

@@ -19,11 +19,13 @@ from loraworks.data import limits
 from loraworks.data.readers.picture_files import PictureFiles
 from loraworks.data.readers.rows import RowError
 from loraworks.data.records.record import PICTURE, Message, PictureFile, Record
+from loraworks.system.picture_data import image_part
 
 MARKER = "<image>"  # where a picture from a column goes, as LlamaFactory and LLaVA write it
 
 BASE64 = re.compile(r"(?:data:[^,]{0,100};base64,|(?=iVBORw0KGgo|/9j/|UklGR))", re.IGNORECASE)
 _ADDRESS = re.compile(r"(?!file://)[a-z][a-z0-9+.-]+://|//|www\.", re.IGNORECASE)
+_HAS_RESERVED_CHARACTER = "its text has the character U+FDD0, which cannot go with pictures. Remove it."
 
 
 class PictureReader:
@@ -96,7 +98,7 @@ def with_pictures(
     if not (listed or expects_markers or any("pictures" in turn for turn in turns)):
         return record
     if any(PICTURE in turn["content"] and "pictures" not in turn for turn in turns):
-        raise RowError("its text has the character U+FDD0, which cannot go with pictures. Remove it.")
+        raise RowError(_HAS_RESERVED_CHARACTER)
     if any("pictures" in turn for turn in (*(record.chosen or ()), *(record.rejected or ()))):
         raise RowError("it has a picture inside an answer of a preference pair. Move it into the prompt.")
     messages = [_with_markers_read(m) if listed or expects_markers else m for m in record.messages or ()]
@@ -140,7 +142,7 @@ def _with_files(
     if "pictures" not in message:
         return message
     if message["content"].count(PICTURE) != len(message["pictures"]):
-        raise RowError("its text has the character U+FDD0, which cannot go with pictures. Remove it.")
+        raise RowError(_HAS_RESERVED_CHARACTER)
     given = (next(listed) if each is None else each for each in message["pictures"])
     return message | {"pictures": [read(each, next(numbers)) for each in given]}
 
@@ -162,18 +164,10 @@ def as_parts(message: Message, part_of: Callable[[PictureFile], dict[str, Any]])
 
 def with_data_urls(record: Record) -> Record:
     """Return a record that can be written as JSON, with its pictures as OpenAI's `image_url` parts."""
-    return replace(
-        record, messages=record.messages and [as_parts(m, _data_url_part) for m in record.messages]
-    )
-
-
-def _data_url_part(picture: PictureFile) -> dict[str, Any]:
-    content = picture.read()
-    kind = "png" if content[:4] == b"\x89PNG" else "webp" if content[:4] == b"RIFF" else "jpeg"
-    return {
-        "type": "image_url",
-        "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(content).decode()}"},
-    }
+    messages = record.messages and [
+        as_parts(m, lambda each: image_part(each.read())) for m in record.messages
+    ]
+    return replace(record, messages=messages)
 
 
 def with_picture_names(message: Message) -> Message:

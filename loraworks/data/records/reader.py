@@ -89,7 +89,7 @@ class RecordReader:
     def __iter__(self) -> Iterator[Record]:
         converter, stats = self._converter, self.stats
         markers = transcript_markers(self._spec)
-        converter.finds_picture_columns = not self.as_first_release
+        converter.pictures.finds_columns = not self.as_first_release
         options = ReadOptions(
             stats, converter.header_strength, converter.by_position, self._spec.encoding, markers
         )

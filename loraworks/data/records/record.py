@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,10 @@ class PictureFile:
     name: str = field(compare=False)  # as a message calls it: `picture 2`, or `the picture "a.png"`
     digest: str
     read: Callable[[], bytes] = field(compare=False)
+
+
+def pictures_of(messages: Iterable[Message]) -> tuple[PictureFile, ...]:
+    return tuple(picture for message in messages for picture in message.get("pictures", ()))
 
 
 class CalledFunction(dict[str, Any]):
@@ -73,8 +77,8 @@ class Record:
         """Return all its messages, including both sides of a preference pair."""
         return [*(self.messages or ()), *(self.chosen or ()), *(self.rejected or ())]
 
-    def pictures(self) -> list[PictureFile]:
-        return [picture for message in self.messages or () for picture in message.get("pictures", ())]
+    def pictures(self) -> tuple[PictureFile, ...]:
+        return pictures_of(self.messages or ())
 
     def prompt_turns(self) -> list[Message]:
         """Return the messages before the last answer, or all of them if they do not end in one."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from loraworks.data.readers.rows import Row, RowError
@@ -19,19 +19,11 @@ from loraworks.data.records.columns import (
     without_indexes,
 )
 from loraworks.data.records.detection import Match, listed_columns, matches_by_shape, why_unclear
-from loraworks.data.records.picture_columns import (
-    has_picture_column,
-    holds_pictures,
-    pictures_in_cell,
-    take_pictures,
-)
-from loraworks.data.records.pictures import (
-    MARKER,
-    PictureReader,
-    with_pictures,
-)
+from loraworks.data.records.picture_columns import has_picture_column, holds_pictures, pictures_in_cell
+from loraworks.data.records.pictures import MARKER, PictureReader
 from loraworks.data.records.questions import quoted
 from loraworks.data.records.record import Record
+from loraworks.data.records.row_pictures import RowPictures
 from loraworks.data.records.shapes import prompt
 from loraworks.data.records.shapes.shape import NestedShape, RowParts, Shape, SkipRow
 from loraworks.data.records.shapes.table import NESTED_SHAPES, SHAPES
@@ -45,10 +37,6 @@ Fields = dict[str, Any]
 Reference = str | int  # what a setting says to name a column
 
 _FLAG_SETTINGS = {"train_if": True, "skip_if": False}  # each with the value that means "train"
-_MARKER_IS_TEXT = (
-    f"a user's turn has {MARKER}, which is read as text because no column lists pictures. If it stands for "
-    'a picture, add the column "images".'
-)
 
 
 @dataclass(frozen=True)
@@ -90,15 +78,14 @@ class RowConverter:
         self.given: dict[str, Reference] = columns.model_dump(exclude_none=True) if columns else {}
         self._flags = {name: self.given.pop(name) for name in _FLAG_SETTINGS if name in self.given}
         self.label_column = self.given.pop("label", None)
-        self._picture_column = self.given.pop("images", None)
+        self.pictures = RowPictures(
+            self.given.pop("images", None), spec.ignore_columns, pictures or PictureReader()
+        )
         self._labels = [
             *labels,
             *self._flags.values(),
-            *filter(None, [self.label_column, self._picture_column]),
+            *filter(None, [self.label_column, self.pictures.column]),
         ]
-        self._pictures = pictures or PictureReader()
-        self.finds_picture_columns = True  # if not, only the one in `columns.images` is read
-        self._lists_pictures = self._picture_column is not None
         self._others = others
         self._references = [*self.given.values(), *self._labels, *others]
         self.by_position = any(map(is_position, [*self.given.values(), *labels]))
@@ -169,9 +156,7 @@ class RowConverter:
         found = []
         for row, fields in rows:
             ignored = self._layout(tuple(fields)).ignored
-            self._lists_pictures |= self.finds_picture_columns and has_picture_column(
-                {n: v for n, v in fields.items() if n not in ignored}
-            )
+            self.pictures.look_at({n: v for n, v in fields.items() if n not in ignored})
             fields = self._without_pictures(fields)[0]
             layout = self._layout(tuple(fields))
             try:
@@ -186,7 +171,7 @@ class RowConverter:
                     encodable(f"{row.place}: {self._why_unclear(row, layout, matches)}"), "columns"
                 )
         label = {"label": self.label_column} if self.label_column else {}
-        label |= {"images": self._picture_column} if self._picture_column else {}
+        label |= {"images": self.pictures.column} if self.pictures.column else {}
         for part, wanted in (self.given | self._flags | label).items() if found else ():
             cells = (
                 _with_computed(layout, self._without_pictures(row.fields)[0]) for row, layout, _ in found
@@ -246,13 +231,13 @@ class RowConverter:
 
     def _without_pictures(self, own: Any) -> tuple[Fields, list[Any]]:
         """Return a row with a marker for each picture in the cell of `columns.images`, and those."""
-        if self._picture_column is None:
+        if self.pictures.column is None:
             return own, []
-        if column := self._find(self._picture_column, tuple(own)):
+        if column := self._find(self.pictures.column, tuple(own)):
             pictures = pictures_in_cell(own[column])
             return own | {column: MARKER * len(pictures)}, pictures
         fields = _with_computed(self._layout(tuple(own)), own)
-        return own, pictures_in_cell(self.cell(fields, self._picture_column))
+        return own, pictures_in_cell(self.cell(fields, self.pictures.column))
 
     def convert(self, own: Fields, table: str = "") -> ConvertedRow:
         """Raises `RowError` for a bad row, and `SkipRow` for one that is dropped. `table` is its file."""
@@ -275,30 +260,8 @@ class RowConverter:
                 unused.append(UnusedField(columns[part], value))
         if len(own) > len(columns) or layout.computed:
             self._add_unused_columns(unused, layout, own, columns)
-        if pictures and record.messages is None:
-            raise RowError("it has pictures, which need a prompt and an answer. Name those in columns.")
-        if record.messages is not None:
-            record = self._with_pictures(record, pictures, unused, table)
-            if any(turn["role"] == "user" and MARKER in turn["content"] for turn in record.messages or ()):
-                row.notes.append(_MARKER_IS_TEXT)
+        record = self.pictures.added_to(record, pictures, unused, row.notes, table)
         return ConvertedRow(record, match, unused, row.notes, fields)
-
-    def _with_pictures(
-        self, record: Record, named: list[Any], unused: list[UnusedField], table: str
-    ) -> Record:
-        """Read the pictures of a conversation's parts, and those of `columns.images` or of unused columns."""
-        guesses = unused and self.finds_picture_columns and self._picture_column is None
-        found = take_pictures(unused) if guesses else {}
-        listed = [*named, *(picture for pictures in found.values() for picture in pictures)]
-        try:
-            return with_pictures(
-                record, partial(self._pictures.read, table=table), listed, self._lists_pictures
-            )
-        except RowError as error:
-            if not found:
-                raise
-            ignored = ", ".join(map(quoted, [*self._spec.ignore_columns, *found]))
-            raise RowError(f"{error} To use no pictures, set ignore_columns=[{ignored}].") from None
 
     def _match(self, layout: _Layout, own: Fields, fields: Fields) -> Match:
         matches, usual = _matching(layout, fields), self.usual

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from loraworks.data.readers.rows import RowError
 from loraworks.data.records.pictures import as_parts
-from loraworks.data.records.record import Message, PictureFile, Tools
+from loraworks.data.records.record import Message, PictureFile, Tools, pictures_of
 from loraworks.data.rendering.alignment import (
     completion_after,
     lacks_reasoning,
@@ -88,7 +88,7 @@ class Renderer:
             raise RowError(error)
         if everything:
             text = self._whole_conversation(render, messages, (source, bool(tools), repr(kwargs)))
-            return [Rendered(text, [(0, len(text))], pictures=_pictures(messages))]
+            return [Rendered(text, [(0, len(text))], pictures=pictures_of(messages))]
 
         chosen = trained[-1:] if self._train_on == "last_assistant" else trained
         turns = [self._turn(render, messages[: i + 1]) for i in chosen]
@@ -102,7 +102,7 @@ class Renderer:
         messages = list(map(_for_template, messages))
         _, render = self._prepare(messages, tools, kwargs)
         text = render(messages, prompt=messages[-1]["role"] != "assistant")
-        return Rendered(text, [], pictures=_pictures(messages))
+        return Rendered(text, [], pictures=pictures_of(messages))
 
     def _prepare(
         self, messages: list[Message], tools: Tools, kwargs: TemplateKwargs | None
@@ -112,7 +112,7 @@ class Renderer:
         self.fallbacks_used.update(fallbacks)
         source, variables = self.template.source(fallbacks), self._variables(kwargs) if kwargs else None
         render = partial(self.template.render, source, tools=tools, kwargs=variables)
-        return source, partial(self._with_pictures, render) if _pictures(messages) else render
+        return source, partial(self._with_pictures, render) if pictures_of(messages) else render
 
     def _with_pictures(self, render: _Render, messages: list[Message], **options: bool) -> str:
         token = self._picture_token()
@@ -123,7 +123,7 @@ class Renderer:
                 "chat_template",
             )
         text = render([as_parts(message, lambda _: {"type": "image"}) for message in messages], **options)
-        if (extra := text.count(token) - len(_pictures(messages))) > 0:
+        if (extra := text.count(token) - len(pictures_of(messages))) > 0:
             raise RowError(f"its text has {token}, which this model keeps for pictures. Remove it.")
         if extra:
             raise RowError("the chat template would drop some of its pictures.")
@@ -160,7 +160,7 @@ class Renderer:
         end = len(text) - len(trailer) if text.endswith(trailer) else len(text.rstrip())
         if len(message) > 2 or message["content"].strip() not in text[start:end]:
             check_completion(message, text[start:end], len(messages))
-        return Rendered(text, [(start, end)], pictures=_pictures(messages))
+        return Rendered(text, [(start, end)], pictures=pictures_of(messages))
 
     def _align(self, render: _Render, messages: list[Message], prompt: str, text: str) -> tuple[str, str]:
         """Return the prompt and the completion for a turn whose `text` does not continue `prompt` rightly."""
@@ -212,10 +212,6 @@ def trained_turns(messages: list[Message], first: int) -> list[int]:
     return [
         i for i, m in enumerate(messages) if i >= first and m["role"] == "assistant" and m.get("weight", 1)
     ]
-
-
-def _pictures(messages: list[Message]) -> tuple[PictureFile, ...]:
-    return tuple(picture for message in messages for picture in message.get("pictures", ()))
 
 
 def _may_reason(message: Message) -> bool:

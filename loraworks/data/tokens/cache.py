@@ -84,7 +84,7 @@ def cached(
     key: str,
     sequences: Callable[[], Iterable[TokenSequence]],
     summary: Callable[[], dict[str, Any]],
-    is_current: Callable[[dict[str, Any]], bool] = bool,
+    is_current: Callable[[dict[str, Any]], bool],
 ) -> tuple[Tokens, bool]:
     """Return the cache entry for `key`, and whether it existed already.
 
@@ -145,10 +145,7 @@ def _write(folder: Path, sequences: Iterable[TokenSequence]) -> dict[str, Any]:
                 rows.clear()
         index.write(np.array(rows, INDEX).tobytes())
         sizes = {"sequences": count, "tokens": tokens, "extras": extras_end, "picture_bytes": files.tell()}
-    return sizes | {
-        "pictures": len(places),
-        "picture_digest": hashlib.sha256("".join(places).encode()).hexdigest(),
-    }
+    return sizes | {"picture_digest": hashlib.sha256("".join(places).encode()).hexdigest()}
 
 
 def _stored(picture: Picture, files: IO[bytes], places: dict[str, tuple[int, int]]) -> list[Any]:

@@ -31,6 +31,7 @@ from loraworks.hub.vocabulary import Vocabulary, load_vocabulary
 # Qwen's processors allow 16,384 tokens for one picture, which is twice the default `max_seq_length`.
 _DEFAULT_AREA = 2**21
 _MAX_DECODED_PIXELS = 2**24  # a larger picture is scaled down first, because processors copy it as floats
+_KEPT_SIZES = 4096
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -40,6 +41,7 @@ class PictureProcessor:
     def __init__(self, vocabulary: Vocabulary, max_pixels: int | None) -> None:
         self._vocabulary, self._max_pixels = vocabulary, max_pixels
         self._layout = lru_cache(1024)(self._layout_for_size)
+        self._last_sizes: dict[str, tuple[int, int]] = {}  # by digest. A row is rendered for each answer.
 
     def require_vision(self) -> VisionFamily:
         """Return how the model reads pictures, or raise if it reads none."""
@@ -117,9 +119,14 @@ class PictureProcessor:
         """Raises `RowError` if the file is not a picture that the model takes."""
         from loraworks.data.readers.pixels import upright_size
 
-        content = file.read()
+        if file.digest not in (sizes := self._last_sizes):
+            if len(sizes) >= _KEPT_SIZES:
+                sizes.clear()
+            content = file.read()
+            with _about(file):
+                sizes[file.digest] = upright_size(content)
         with _about(file):
-            layout, text = self._layout(*upright_size(content))
+            layout, text = self._layout(*sizes[file.digest])
         return Picture(file, layout, self.process), text
 
     def _layout_for_size(self, width: int, height: int) -> tuple[Layout, str]:
