@@ -2,8 +2,8 @@
 
     python -m benchmarks.defaults DATA [TASK ...] [--results FILE]
 
-The sweep keeps the default's epochs and warm-up. It halves and doubles the learning rate until the best one
-has a worse one on each side. Runs are added to the results file, and none is repeated. Exits with 1 if a
+The sweep keeps the other defaults. It halves and doubles the learning rate until the best one has a worse
+one on each side. Runs are added to the results file, and none is repeated. Exits with 1 if a
 default is over 3% above its sweep's best, or above the first release's.
 """
 
@@ -23,6 +23,7 @@ import torch
 
 from benchmarks.runs import MODEL
 from loraworks import Spec
+from loraworks.data.sampling.order import resolve_batch_size
 from loraworks.distributed.group import SINGLE_PROCESS
 from loraworks.engine.optimizers import learning_rate
 from loraworks.engine.step import StepRunner
@@ -59,9 +60,11 @@ def read_rows(data: Path, name: str) -> list[Row]:
         rows = csv.DictReader(lines("banking77/train.csv"))
         return [{"prompt": row["text"], "completion": row["category"].replace("_", " ")} for row in rows]
     pairs = json.loads((data / "preferences/instruction-data-with-preference.json").read_bytes())
-    answers = (
-        {"completion": "output"} if name == "instructions" else {"chosen": "chosen", "rejected": "rejected"}
-    )
+    answers = {
+        "instructions": {"completion": "output"},
+        "chosen": {"completion": "chosen"},
+        "preferences": {"chosen": "chosen", "rejected": "rejected"},
+    }[name]
     return [
         {"prompt": f"{pair['instruction']}\n{pair['input']}".strip()}
         | {k: pair[v] for k, v in answers.items()}
@@ -92,18 +95,19 @@ class Task:
 DPO = {"next_token_weight": 1e-9}
 # The rules were chosen on these.
 TUNING = {
-    "wikitext-64": Task("wikitext", GPT2, 64, 32),
-    "instructions-96": Task("instructions", FLAN, 96, 96),
-    "gsm8k-64": Task("gsm8k", MODEL, 64, 24),
-    "preferences-32": Task("preferences", MODEL, 32, 32, DPO),
-    "preferences-64": Task("preferences", GPT2, 64, 64, DPO),
-}
-# These played no part in that.
-CHECKS = {
-    "drone-72": Task("drone", GPT2, 72, 31),
     "gsm8k-32": Task("gsm8k", T5, 32, 24),
-    "banking77-600": Task("banking77", GPT2, 600, 300),
-    "drone-72-full": Task("drone", GPT2, 72, 31, {"method": "full"}),
+    "wikitext-48": Task("wikitext", GPT2, 48, 16),
+    "preferences-64": Task("preferences", GPT2, 64, 64, DPO),
+    "drone-72-gpt2": Task("drone", GPT2, 72, 31),
+    "instructions-96": Task("instructions", FLAN, 96, 64),
+    "banking77-300": Task("banking77", GPT2, 300, 100),
+}
+# These played no part in that. Each dataset has another model or ten times the rows.
+CHECKS = {
+    "wikitext-32": Task("wikitext", MODEL, 32, 16),
+    "gsm8k-48": Task("gsm8k", MODEL, 48, 16),
+    "drone-72": Task("drone", MODEL, 72, 31),
+    "chosen-1000": Task("chosen", FLAN, 1000, 100),
 }
 TASKS = TUNING | CHECKS
 
@@ -134,13 +138,17 @@ class Trainer:
         spec = run.spec.model_copy(update=schedule)
         order, runner = run.builder.data.order(spec), StepRunner(spec, run.task, run.meter, run.ranks, PLAN)
         steps = order.total_steps if schedule else 0
+        candidates = []
         for step in range(1, steps + 1):
             runner.step(order.examples(step).tolist(), step, learning_rate(spec, step, steps), go_on)
-        metrics = runner.evaluate(run.builder.held_out, go_on)
+            if spec.load_best_model_at_end and step % spec.eval_steps == 0 and step < steps:
+                candidates.append(runner.evaluate(run.builder.held_out, go_on))
+        candidates.append(runner.evaluate(run.builder.held_out, go_on))
+        metrics = min(candidates, key=lambda each: each["loss"])
         return {name: value for name, value in metrics.items() if isinstance(value, float)}
 
     def held_out(self, schedule: dict[str, Any] | None) -> dict[str, float]:
-        """Return the metrics after training with this schedule, or with None, before training."""
+        """Return the metrics of the step that this schedule exports, or with None, those before training."""
         lines = self._results.read_text().splitlines() if self._results.exists() else []
         for run in map(json.loads, lines):
             if (run["task"], run["schedule"]) == (self._name, schedule):
@@ -157,13 +165,16 @@ def go_on() -> None:
 
 def compare(name: str, trainer: Trainer) -> bool:
     """Print the task's row of the table, and say whether the default meets both targets."""
-    default = {setting: getattr(trainer.prepared.spec, setting) for setting in FIRST_RELEASE_SCHEDULE}
+    run = trainer.prepared
+    batch_size = resolve_batch_size(run.requested, run.builder.training_examples)
+    first_release = FIRST_RELEASE_SCHEDULE | {"batch_size": batch_size, "load_best_model_at_end": False}
+    default = {setting: getattr(run.spec, setting) for setting in first_release}
     best = rate = default["learning_rate"]
     losses: dict[float, float] = {}
     while untried := [each for each in (best, best / 2, best * 2) if each not in losses]:
         losses |= {each: trainer.held_out(default | {"learning_rate": each})["loss"] for each in untried}
         best = min(losses, key=losses.__getitem__)
-    before, released = (trainer.held_out(each)["loss"] for each in (None, FIRST_RELEASE_SCHEDULE))
+    before, released = (trainer.held_out(each)["loss"] for each in (None, first_release))
     excess = losses[rate] / losses[best] - 1
     cells = [name, f"{before:.4g}", f"{losses[rate]:.4g} at {rate:g}"]
     cells += [f"{losses[best]:.4g} at {best:g}", f"{excess:.1%}", f"{released:.4g}"]

@@ -70,7 +70,7 @@ def _plan_facts(plan: PlanReport) -> dict[str, object]:
         facts["Split"] = ", ".join(split)
     facts["Key-value cache"] = plan.kv_cache_bytes and format_size(plan.kv_cache_bytes)
     facts["Why"] = plan.reason
-    facts |= {each.setting: f"auto is {each.value:g}. {each.reason}" for each in plan.auto_settings}
+    facts |= {each.setting: f"auto is {json.dumps(each.value)}. {each.reason}" for each in plan.auto_settings}
     if fast := plan.fast_path:
         compiled = ", compiled" if plan.compiled else ""
         facts["Fast path"] = f"{'on' if fast.used else 'off'}{compiled}. {fast.reason}"

@@ -119,8 +119,12 @@ def _least_clear_change(report: RunReport) -> float:
 def scaled_learning_rates(report: RunReport, factor: float) -> dict[str, Any]:
     rates = {name: float(f"{rate * factor:.2g}") for name in _LEARNING_RATES if (rate := report.spec[name])}
     # An explicit learning rate would turn off the warm-up that `auto` gave.
-    auto = (each for each in report.auto_settings if each.setting == "warmup_ratio" and each.value)
-    return rates | {each.setting: each.value for each in auto}
+    return rates | _given_by_auto(report, "warmup_ratio")
+
+
+def _given_by_auto(report: RunReport, setting: str) -> dict[str, Any]:
+    auto = (each for each in report.auto_settings if each.setting == setting and each.value)
+    return {each.setting: each.value for each in auto}
 
 
 def _is_learning_rate_high(report: RunReport) -> bool:
@@ -266,7 +270,8 @@ def train_for_longer(report: RunReport, gain: str) -> Verdict:
         code="still_improving",
         message=f"The run was still improving when it ended: its {gain} at step {report.exported_step}. "
         "Train for longer.",
-        settings={name: 2 * report.spec[name]},
+        # With an explicit length, the best epoch would no longer be exported.
+        settings={name: 2 * report.spec[name]} | _given_by_auto(report, "load_best_model_at_end"),
     )
 
 

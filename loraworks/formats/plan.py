@@ -107,7 +107,7 @@ class AutoSetting:
     """The value that a setting which was left at `auto` was given, and why."""
 
     setting: str
-    value: int | float
+    value: bool | int | float
     reason: str
 
 

@@ -29,6 +29,12 @@ def _load_step_to_export(run: LoadedRun, state: TrainingState, output: Path) -> 
         if best := found_on_main_rank(run.ranks, partial(Checkpoints(output).open, state.best_step)):
             best.load_weights(run.task)
             step, after = state.best_step, state.best
+            if not run.requested.needs_held_out():
+                run.task.notes.append(
+                    f"Step {step} of {state.step} was exported, because its held-out loss is the lowest. To "
+                    "learn the training rows by heart, as for facts that no held-out row repeats, set "
+                    "num_epochs or select_best_epoch=false."
+                )
         else:
             run.task.notes.append("The best checkpoint is damaged, so the last step was exported.")
     before, after = dict(state.before or {}), dict(after or {})

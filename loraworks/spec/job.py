@@ -41,8 +41,9 @@ from loraworks.spec.tags import Tag
 from loraworks.spec.trackers import TRACKERS, TrackerName
 
 # What a stored spec means if it lacks these settings, as those of the first release do.
-AS_FIRST_RELEASE = {"defaults_version": 1, "warmup_ratio": "auto"}
+AS_FIRST_RELEASE = {"defaults_version": 1, "warmup_ratio": "auto", "select_best_epoch": True}
 FIRST_RELEASE_SCHEDULE = {"num_epochs": 3, "learning_rate": 2e-4, "warmup_ratio": 0}  # what `auto` was then
+_REPLACED_BY = {"warmup_ratio": "warmup_steps", "select_best_epoch": "load_best_model_at_end"}
 MAX_GENERATIONS, MAX_COMPLETION_TOKENS = 256, 32_768
 
 
@@ -250,7 +251,7 @@ class Spec(ImageSpec):
 
     eval_steps: Annotated[AutoCount, Tag.ANY_MODEL | Tag.FREE_ON_RESUME] = "auto"
     """The number of steps between measurements of the held-out (validation) loss. `auto` measures it up to
-    five times in a run."""
+    five times in a run, or after each epoch if the best epoch is selected."""
     save_steps: Annotated[Count, Tag.ANY_MODEL | Tag.FREE_ON_RESUME] = 500
     """The number of steps between checkpoints."""
     save_seconds: Annotated[Positive, Tag.ANY_MODEL | Tag.FREE_ON_RESUME] = 300
@@ -258,7 +259,11 @@ class Spec(ImageSpec):
     save_total_limit: Annotated[Count, Tag.ANY_MODEL | Tag.FREE_ON_RESUME] = 2
     """The number of recent checkpoints to keep. The one with the lowest held-out loss is kept too."""
     load_best_model_at_end: Annotated[bool, Tag.ANY_MODEL | Tag.FREE_ON_RESUME] = False
-    """Export the checkpoint with the lowest held-out loss instead of the last one."""
+    """Export the checkpoint with the lowest held-out loss instead of the last one. If it is given, even as
+    `false`, it replaces `select_best_epoch`."""
+    select_best_epoch: Annotated[bool, Tag.ANY_MODEL | Tag.FREE_ON_RESUME] = True
+    """With `num_epochs: auto`, let supervised training [export the epoch](good-results.md#the-best-epoch)
+    with the lowest held-out loss, and give a small dataset more epochs."""
     sample_prompts: Annotated[
         list[Text], Field(max_length=16), Tag.GENERATIVE | Tag.DIFFUSION | Tag.FREE_ON_RESUME
     ] = []
@@ -285,6 +290,14 @@ class Spec(ImageSpec):
         """Record a `warmup_steps` that is given as 0, which in a stored spec would look like the default."""
         if isinstance(data, Mapping) and data.get("learning_rate", "auto") == "auto":
             return {"warmup_ratio": 0, **data} if data.get("warmup_steps") in (0, "0") else data
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _explicitly_the_last_step(cls, data: Any) -> Any:
+        """Record a `load_best_model_at_end` that is given as false, for the same reason."""
+        if isinstance(data, Mapping) and data.get("load_best_model_at_end") in (False, "false"):
+            return {"select_best_epoch": False, **data}
         return data
 
     @field_validator("mixed_precision", mode="before")
@@ -480,14 +493,15 @@ class Spec(ImageSpec):
 
     @staticmethod
     def overlay(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-        """Return stored settings with these changes. A `warmup_steps` replaces an automatic warm-up."""
-        replaced = "warmup_steps" in changes and stored.get("warmup_ratio") == "auto"
-        kept = {name: value for name, value in stored.items() if not (replaced and name == "warmup_ratio")}
-        if (
-            changes.get("warmup_ratio", "auto") is None
-        ):  # so that the stored default is not taken for a choice
-            return {**kept, **changes, "warmup_ratio": "auto"}
-        return {**kept, **changes}
+        """Return stored settings with these changes. A setting that is given replaces its automatic one."""
+        merged = {**stored, **changes}
+        for automatic, explicit in _REPLACED_BY.items():
+            default = Spec.model_fields[automatic].default
+            if changes.get(automatic, default) is None:  # so that a stored default is not taken for a choice
+                merged[automatic] = default
+            elif explicit in changes and automatic not in changes and stored.get(automatic) == default:
+                del merged[automatic]
+        return merged
 
     def to_stored(self) -> dict[str, Any]:
         """Return every setting as JSON, except those that are left to an initial adapter."""

@@ -6,7 +6,7 @@ docs/good-results.md says which parts are measured, and names the benchmarks tha
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from loraworks.data.prepare import PreparedData
@@ -24,6 +24,7 @@ class TextJob:
     spec: Spec  # with its objective, and any head that was inferred from the data
     width: int  # the model's hidden size
     examples: int  # in the training split
+    held_out: int  # examples
     batch_size: int
     per_step: int  # examples, after gradient accumulation
     steps_per_epoch: int
@@ -37,6 +38,7 @@ class TextJob:
             spec=spec,
             width=data.vocabulary.config.get_text_config().hidden_size,
             examples=len(data.train),
+            held_out=len(data.held_out),
             batch_size=order.batch_size,
             per_step=order.per_step,
             steps_per_epoch=order.steps_per_epoch,
@@ -44,6 +46,12 @@ class TextJob:
             and (spec.next_token_weight == 0 or data.vocabulary.architecture == "encoder"),
             head_outputs=max((head.width for head in data.heads), default=0),
         )
+
+    def with_batch_size(self, batch_size: int) -> Self:
+        examples = self.examples
+        per_step = min(examples, batch_size * self.spec.gradient_accumulation_steps)
+        steps = math.ceil(examples / per_step)
+        return replace(self, batch_size=batch_size, per_step=per_step, steps_per_epoch=steps)
 
     def steps(self, auto_epochs: float) -> int:
         """Return the run's length, given what `num_epochs: auto` would be."""
@@ -54,13 +62,16 @@ class TextJob:
 @dataclass(frozen=True)
 class ObjectiveRule:
     learning_rate: float  # for LoRA or DoRA, at the width, the step size and the length below
-    epochs: int  # on a small dataset
+    epochs: int  # on a dataset of a few thousand examples
     warmup_ratio: float = 0.1
     short_run_factor: float = 1  # the most that a run of fewer steps multiplies the learning rate by
+    # Whether a small dataset gets smaller batches and more epochs, of which the best is exported. That needs
+    # a held-out loss which rises when the model gets worse, as DPO's does not.
+    selects_epoch: bool = False
 
 
 RULES = {
-    "sft": ObjectiveRule(learning_rate=1e-3, epochs=3, short_run_factor=2),
+    "sft": ObjectiveRule(learning_rate=1.5e-3, epochs=3, short_run_factor=2, selects_epoch=True),
     # A higher rate lowers DPO's held-out loss further, but makes the chosen answers much less likely.
     "dpo": ObjectiveRule(learning_rate=3e-4, epochs=3),
     "orpo": ObjectiveRule(learning_rate=1e-3, epochs=3),
@@ -71,6 +82,9 @@ RULES = {
 }
 _WIDTH, _PER_STEP, _STEPS = 768, 8, 200
 _ENOUGH_STEPS = 3000  # a larger dataset gets fewer epochs, to stay near this
+_MOST_EPOCHS, _ENOUGH_EXAMPLES = 6, 2400  # a small dataset is repeated until about this many have been seen
+_SMALL_DATASET, _SMALL_BATCH = 256, 4
+_FEWEST_HELD_OUT = 10  # with which one epoch can be told from another
 _LORA_OVER_FULL = 10
 _HEADS_RATE, _HEADS_WIDTH, _HEADS_EXAMPLES = 1e-3, 384, 10_000
 
@@ -94,15 +108,36 @@ def batch_size_for(examples: int, batch_size: int) -> AutoSetting:
 
 
 def _generative(job: TextJob) -> Iterator[AutoSetting]:
-    rule = RULES[job.spec.objective]
+    spec, rule = job.spec, RULES[job.spec.objective]
+    is_batch_auto = spec.batch_size == "auto" and not spec.batch_tokens
+    if rule.selects_epoch and is_batch_auto and job.examples < _SMALL_DATASET:
+        job = job.with_batch_size(min(job.batch_size, _SMALL_BATCH))
+        yield batch_size_for(job.examples, job.batch_size)
     epochs = max(1, min(rule.epochs, round(_ENOUGH_STEPS / job.steps_per_epoch)))
     size = "is enough data for fewer than" if epochs < rule.epochs else "is little enough data for"
     reason = f"An epoch has {job.steps_per_epoch:,} step(s), which {size} the usual {rule.epochs}."
+    selects = rule.selects_epoch and epochs == rule.epochs and _can_select_epoch(job)
+    if selects and (more := min(_MOST_EPOCHS, round(_ENOUGH_EXAMPLES / job.examples))) > epochs:
+        reason = f"{job.examples:,} training examples may need more than the usual {epochs}."
+        epochs = more
     yield AutoSetting("num_epochs", epochs, reason)
+    if selects:
+        yield AutoSetting("eval_steps", job.steps_per_epoch, "That is one epoch.")
+        reason = "As num_epochs is auto, the held-out loss chooses among the epochs."
+        yield AutoSetting("load_best_model_at_end", True, reason)
     yield _learning_rate(job, rule, job.steps(epochs))
     yield AutoSetting(
         "warmup_ratio", rule.warmup_ratio, "A warm-up keeps the first steps at this rate stable."
     )
+
+
+def _can_select_epoch(job: TextJob) -> bool:
+    spec = job.spec
+    is_length_auto = spec.num_epochs == "auto" and not spec.max_steps
+    # A curriculum's first epochs leave its hardest examples out. And with more held-out examples than this,
+    # evaluating each epoch would take about as long as training it.
+    is_comparable = not spec.curriculum and _FEWEST_HELD_OUT <= job.held_out <= 2 * job.examples
+    return spec.select_best_epoch and is_length_auto and is_comparable
 
 
 def _learning_rate(job: TextJob, rule: ObjectiveRule, steps: int) -> AutoSetting:
@@ -165,6 +200,8 @@ def with_defaults(
     if resumed and resumed.auto_settings is not None:
         # Only the epochs can have been set to `auto` since then.
         by_setting = {"num_epochs": by_setting["num_epochs"]} | {e.setting: e for e in resumed.auto_settings}
+    if not spec.select_best_epoch:  # which may change on resume
+        by_setting.pop("load_best_model_at_end", None)
     unset = [each for name, each in by_setting.items() if not spec.differs(name)]
     overridden = {"num_epochs": spec.max_steps, "warmup_ratio": spec.warmup_steps}
     used = [each for each in unset if not overridden.get(each.setting)]

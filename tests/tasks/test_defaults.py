@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -19,9 +20,11 @@ from tests.support.training import train_with
 BASE = {"base_model": "a/b", "dataset_path": "rows.jsonl", "objective": "sft"}
 
 
-def resolved(width=576, examples=800, per_step=8, outputs=0, **settings):
+def resolved(width=576, examples=800, per_step=8, outputs=0, held_out=0, **settings):
     spec = Spec.parse(BASE | settings)
-    job = TextJob(spec, width, examples, per_step, per_step, examples // per_step, outputs > 0, outputs)
+    job = TextJob(
+        spec, width, examples, held_out, per_step, per_step, examples // per_step, outputs > 0, outputs
+    )
     return with_defaults(spec, text_defaults(job))
 
 
@@ -72,6 +75,59 @@ def test_a_change_to_a_stored_spec_turns_the_warmup_off_and_on_again():
     off = Spec.parse(Spec.overlay(Spec.parse(BASE).to_stored(), {"warmup_steps": 0}))
     on = Spec.parse(Spec.overlay(off.to_stored(), {"warmup_ratio": None}))
     assert (off.warmup_ratio, on.warmup_ratio) == (0, "auto")
+
+
+@pytest.mark.parametrize(
+    ("change", "epochs", "selects"),
+    [
+        ({}, 6, True),
+        ({"learning_rate": 1e-4}, 6, True),
+        ({"examples": 600}, 4, True),
+        ({"examples": 2000}, 3, True),
+        ({"examples": 10**6}, 1, False),
+        ({"held_out": 9}, 3, False),
+        ({"held_out": 5000}, 3, False),
+        ({"num_epochs": 6}, 6, False),
+        ({"max_steps": 100}, 3, False),
+        ({"load_best_model_at_end": False}, 3, False),
+        ({"select_best_epoch": False}, 3, False),
+        ({"objective": "dpo"}, 3, False),
+        ({"defaults_version": 1}, 3, False),
+    ],
+)
+def test_a_small_dataset_gets_more_epochs_only_if_the_best_one_is_exported(change, epochs, selects):
+    spec, _ = resolved(**{"examples": 200, "held_out": 20} | change)
+    assert (spec.num_epochs, spec.load_best_model_at_end) == (epochs, selects)
+
+
+def test_a_stored_spec_remembers_whether_the_last_step_was_asked_for():
+    stored = Spec.parse(Spec.parse(BASE).to_stored()).to_stored()
+    off = Spec.parse(Spec.overlay(stored, {"load_best_model_at_end": False}))
+    renamed = Spec.parse(Spec.overlay(off.to_stored(), {"name": "other"}))
+    on = Spec.parse(Spec.overlay(off.to_stored(), {"select_best_epoch": None}))
+    found = [stored["select_best_epoch"], *(each.select_best_epoch for each in (off, renamed, on))]
+    assert found == [True, False, False, True]
+
+
+def test_a_run_that_overfits_exports_its_best_epoch_and_says_so(job, tmp_path):
+    job = job | {"method": "full", "learning_rate": 0.01}
+    for name, answer in {"dataset_path": "yes", "eval_dataset_path": "no, never, not at all"}.items():
+        rows = [{"prompt": f"Is it {number}?", "completion": answer} for number in range(12)]
+        job[name] = str(tmp_path / f"{name}.jsonl")
+        Path(job[name]).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    job = {name: value for name, value in job.items() if name not in ("rank", "batch_size", "eval_steps")}
+    report = loraworks.train(job, tmp_path / "run")
+    lines = tiny.read_jsonl(tmp_path / "run/metrics.jsonl")
+    held_out = {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
+    assert list(held_out) == list({line["epoch"]: line["step"] for line in lines}.values())
+    assert report["exported_step"] == min(held_out, key=held_out.get) < report["steps"]
+    assert any(f"Step {report['exported_step']} of {report['steps']}" in note for note in report["notes"])
+
+    with ExitStack() as stack:
+        in_benchmark = Trainer("tiny", job, tmp_path / "results.jsonl", stack).held_out(
+            {"seed": report["spec"]["seed"]}
+        )
+    assert in_benchmark["loss"] == pytest.approx(report["eval_loss_after"], rel=1e-4)
 
 
 def test_heads_alone_get_gentler_steps_and_more_epochs_on_less_data():

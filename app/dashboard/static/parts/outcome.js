@@ -37,8 +37,9 @@ export const asItRan = (project) => ({ ...project, ...project.settings_before_ed
 export function automatic(project, report, firstPlan) {
   const [ran, plan] = [asItRan(project), report?.plan ?? firstPlan ?? {}];
   const explained = report?.auto_settings ?? plan.auto_settings ?? [];
+  const wasAuto = (name) => ran[name] === "auto" || explained.some(({ setting }) => setting === name);
   const found = Object.keys(ran)
-    .filter((name) => ran[name] === "auto" && !(name === "num_epochs" && ran.max_steps))
+    .filter((name) => wasAuto(name) && !(name === "num_epochs" && ran.max_steps))
     .map((name) => {
       const { value, reason } = explained.find(({ setting }) => setting === name) ?? {};
       const candidates = [value, report?.spec?.[name], plan[IN_PLAN[name]]];
