@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The tests start hundreds of processes, and without cached bytecode each would compile the project again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
-PARALLEL := --numprocesses 2 --dist loadfile
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 GPU_PYTHON := 3.12
 GPU_CUDA := 13
 DEVICE := cuda

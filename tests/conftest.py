@@ -10,6 +10,7 @@ import json  # noqa: E402
 import logging  # noqa: E402
 import shutil  # noqa: E402
 import sys  # noqa: E402
+from collections import Counter  # noqa: E402
 from types import SimpleNamespace  # noqa: E402
 
 import pytest  # noqa: E402
@@ -28,6 +29,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", choices=["cuda", "cpu"], default="cuda", help="where the tests in tests/gpu train"
     )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """In a parallel run, start the longest files first, so that no core waits for another at the end."""
+    if hasattr(config, "workerinput"):
+        counts = Counter(item.path for item in items)
+        with_long_test = {item.path for item in items if item.get_closest_marker("timeout")}
+        items.sort(key=lambda item: (item.path not in with_long_test, -counts[item.path], item.path))
 
 
 @pytest.hookimpl(wrapper=True)
