@@ -182,7 +182,12 @@ def _merged_spec(project: ProjectRow, changes: dict[str, Any]) -> Spec:
 
 def _changed_spec(project: ProjectRow, changes: dict[str, Any]) -> Spec:
     """Return the project's spec with these changes, or refuse those that its status does not allow."""
-    before, spec, state = Spec.parse(project.spec), _merged_spec(project, changes), project.job.state
+    before, state = Spec.parse(project.spec), project.job.state
+    if state not in (*jobs.STARTABLE, "paused"):  # a default that is sent again must not count as a choice
+        changes = {
+            name: value for name, value in changes.items() if (name, value) not in project.spec.items()
+        }
+    spec = _merged_spec(project, changes)
     fixed = [
         name
         for name in Spec.model_fields

@@ -131,22 +131,24 @@ def _is_learning_rate_high(report: RunReport) -> bool:
     return report.spec["learning_rate"] >= _HIGH_LEARNING_RATE[report.spec["method"]]
 
 
-def _rise_since_best(report: RunReport, curves: Curves) -> int | None:
-    """Return the step with the lowest held-out loss, if the exported step is clearly worse than it."""
-    best, (_, after) = report.best_step, _before_and_after(report)
-    if not has_enough_held_out(report) or best not in curves.held_out or best >= report.exported_step:
+def _rise_since_best(report: RunReport, curves: Curves, step: int) -> int | None:
+    """Return the step with the lowest held-out loss, if this later step is clearly worse than it."""
+    best, held_out = report.best_step or 0, curves.held_out
+    if not has_enough_held_out(report) or not {best, step} <= held_out.keys() or best >= step:
         return None
-    return best if after - curves.held_out[best]["loss"] > _least_clear_change(report) else None
+    return best if held_out[step]["loss"] - held_out[best]["loss"] > _least_clear_change(report) else None
 
 
 def _diverged(report: RunReport, curves: Curves) -> Verdict | None:
     losses, (before, after) = curves.losses, _before_and_after(report)
     start, end = losses[0], curves.loss_around(len(losses))
+    if len(losses) in curves.held_out:  # the run is judged by its end, even if an earlier step was exported
+        after = curves.held_out[len(losses)]["loss"]
     if report.held_out_examples:
         start, is_confirmed = max(start, before), after > before
     else:  # unless the order is random, later examples may simply be harder
         is_confirmed = report.spec["shuffle"] and not report.spec["curriculum"] and len(losses) >= 6
-    best = _rise_since_best(report, curves)
+    best = _rise_since_best(report, curves, len(losses))
     if math.isinf(end) or (report.held_out_examples and math.isinf(after)):
         what = "its loss was not finite at the end"
     elif is_confirmed and min(losses[len(losses) // 2 :]) > start + _TRAINING_CHANGE * abs(start):
@@ -193,7 +195,7 @@ def _needs_more_held_out(report: RunReport, problem: str, wanted: int) -> Verdic
 
 
 def _overfitting(report: RunReport, curves: Curves) -> Verdict | None:
-    if not (best := _rise_since_best(report, curves)):
+    if not (best := _rise_since_best(report, curves, report.exported_step)):
         return None
     then, now = curves.held_out[best], report.held_out_after
     # A classifier's loss often rises as it grows more confident, while it still gets more rows right.
@@ -255,7 +257,8 @@ def _against_commonest_label(report: RunReport) -> Iterator[Verdict]:
 def _still_improving(report: RunReport, curves: Curves) -> Verdict | None:
     step, length = curves.last_stretch()
     # The last evaluations of a decaying schedule are nearly equal, so any of them may be the best.
-    if report.stopped_early or _rise_since_best(report, curves) or not 0 < step < (report.best_step or 0):
+    has_risen = _rise_since_best(report, curves, report.steps)
+    if report.stopped_early or has_risen or not 0 < step < (report.best_step or 0):
         return None
     (before, after), then = _before_and_after(report), curves.held_out[step]["loss"]
     noise = _least_clear_change(report)

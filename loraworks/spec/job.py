@@ -2,9 +2,18 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from loraworks.errors import SpecError
 from loraworks.spec.all_errors import validate_with_all_errors
@@ -44,6 +53,7 @@ from loraworks.spec.trackers import TRACKERS, TrackerName
 AS_FIRST_RELEASE = {"defaults_version": 1, "warmup_ratio": "auto", "select_best_epoch": True}
 FIRST_RELEASE_SCHEDULE = {"num_epochs": 3, "learning_rate": 2e-4, "warmup_ratio": 0}  # what `auto` was then
 _REPLACED_BY = {"warmup_ratio": "warmup_steps", "select_best_epoch": "load_best_model_at_end"}
+_BOOLEAN = TypeAdapter(bool)
 MAX_GENERATIONS, MAX_COMPLETION_TOKENS = 256, 32_768
 
 
@@ -259,8 +269,8 @@ class Spec(ImageSpec):
     save_total_limit: Annotated[Count, Tag.ANY_MODEL | Tag.FREE_ON_RESUME] = 2
     """The number of recent checkpoints to keep. The one with the lowest held-out loss is kept too."""
     load_best_model_at_end: Annotated[bool, Tag.ANY_MODEL | Tag.FREE_ON_RESUME] = False
-    """Export the checkpoint with the lowest held-out loss instead of the last one. If it is given, even as
-    `false`, it replaces `select_best_epoch`."""
+    """Export the checkpoint with the lowest held-out loss instead of the last one. Giving it as `false` also
+    turns `select_best_epoch` off, unless that is given too."""
     select_best_epoch: Annotated[bool, Tag.ANY_MODEL | Tag.FREE_ON_RESUME] = True
     """With `num_epochs: auto`, let supervised training [export the epoch](good-results.md#the-best-epoch)
     with the lowest held-out loss, and give a small dataset more epochs."""
@@ -296,8 +306,13 @@ class Spec(ImageSpec):
     @classmethod
     def _explicitly_the_last_step(cls, data: Any) -> Any:
         """Record a `load_best_model_at_end` that is given as false, for the same reason."""
-        if isinstance(data, Mapping) and data.get("load_best_model_at_end") in (False, "false"):
-            return {"select_best_epoch": False, **data}
+        if not isinstance(data, Mapping) or data.get("defaults_version") == 1:
+            return data
+        if data.get("num_epochs", "auto") != "auto" or data.get("max_steps"):
+            return data
+        with suppress(ValidationError):  # the field reports it
+            if not _BOOLEAN.validate_python(data.get("load_best_model_at_end")):
+                return {"select_best_epoch": False, **data}
         return data
 
     @field_validator("mixed_precision", mode="before")
@@ -476,6 +491,10 @@ class Spec(ImageSpec):
     def needs_held_out(self) -> str | None:
         """Return the name of a changed setting that selects the best step by held-out loss, if any."""
         return next(filter(self.differs, ("load_best_model_at_end", "early_stopping")), None)
+
+    def may_select_epoch(self) -> bool:
+        """Say whether the settings leave both the run's length and its exported step to the defaults."""
+        return self.select_best_epoch and self.num_epochs == "auto" and not self.max_steps
 
     def refused_by(self, model_kind: Tag) -> list[str]:
         """Return the changed settings that this kind of model has no use for."""

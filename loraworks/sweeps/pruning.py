@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import optuna
 
-from loraworks.formats.sweep import LAST_PRUNED_SHARE, RUNGS, Trial
+from loraworks.formats.sweep import LAST_PRUNED_SHARE, RUNGS, Trial, best_trial
 from loraworks.spec.sweep import SweepSpec
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -74,11 +74,14 @@ def _loss_at_rung(trial: Trial) -> float:
 
 def _is_behind(trial: Trial, trials: Sequence[Trial]) -> bool:
     share, loss = trial.curve[-1]
+    best = best_trial(trials)
+    if best and min(each for _, each in trial.curve) < (best.eval_loss or 0):
+        return False  # it would win by exporting its best step
     study = optuna.create_study(pruner=optuna.pruners.PercentilePruner(0, n_startup_trials=1))
     for other in trials:
         if other.status == "completed" and other.curve and other.eval_loss is not None:
             shares, losses = zip(*other.curve, strict=True)
-            # What a trial later lost by overfitting counts against it, so that slower ones get their chance.
+            # What its result lost by overfitting counts against it, so that slower trials get a chance.
             to_beat = float(np.interp(share, shares, losses)) + max(0, other.eval_loss - min(losses))
             study.add_trial(
                 optuna.trial.create_trial(value=other.eval_loss, intermediate_values={0: to_beat})

@@ -121,8 +121,9 @@ def _generative(job: TextJob) -> Iterator[AutoSetting]:
         reason = f"{job.examples:,} training examples may need more than the usual {epochs}."
         epochs = more
     yield AutoSetting("num_epochs", epochs, reason)
-    if selects:
+    if selects and not spec.early_stopping:  # whose patience counts on the usual number of evaluations
         yield AutoSetting("eval_steps", job.steps_per_epoch, "That is one epoch.")
+    if selects:
         reason = "As num_epochs is auto, the held-out loss chooses among the epochs."
         yield AutoSetting("load_best_model_at_end", True, reason)
     yield _learning_rate(job, rule, job.steps(epochs))
@@ -133,11 +134,11 @@ def _generative(job: TextJob) -> Iterator[AutoSetting]:
 
 def _can_select_epoch(job: TextJob) -> bool:
     spec = job.spec
-    is_length_auto = spec.num_epochs == "auto" and not spec.max_steps
+    evaluates_each_epoch = spec.eval_steps == "auto" or spec.eval_steps <= job.steps_per_epoch
     # A curriculum's first epochs leave its hardest examples out. And with more held-out examples than this,
     # evaluating each epoch would take about as long as training it.
     is_comparable = not spec.curriculum and _FEWEST_HELD_OUT <= job.held_out <= 2 * job.examples
-    return spec.select_best_epoch and is_length_auto and is_comparable
+    return spec.may_select_epoch() and evaluates_each_epoch and is_comparable
 
 
 def _learning_rate(job: TextJob, rule: ObjectiveRule, steps: int) -> AutoSetting:
@@ -198,10 +199,12 @@ def with_defaults(
         reason = "There is no warm-up unless learning_rate is auto too."
         by_setting["warmup_ratio"] = AutoSetting("warmup_ratio", 0, reason)
     if resumed and resumed.auto_settings is not None:
-        # Only the epochs can have been set to `auto` since then.
-        by_setting = {"num_epochs": by_setting["num_epochs"]} | {e.setting: e for e in resumed.auto_settings}
-    if not spec.select_best_epoch:  # which may change on resume
-        by_setting.pop("load_best_model_at_end", None)
+        began_with = {each.setting: each for each in resumed.auto_settings}
+        # Only the length can have been set to `auto` since then.
+        since = () if "num_epochs" in began_with else ("num_epochs", "eval_steps", "load_best_model_at_end")
+        by_setting = {name: each for name, each in by_setting.items() if name in since} | began_with
+        if not spec.may_select_epoch():
+            by_setting.pop("load_best_model_at_end", None)
     unset = [each for name, each in by_setting.items() if not spec.differs(name)]
     overridden = {"num_epochs": spec.max_steps, "warmup_ratio": spec.warmup_steps}
     used = [each for each in unset if not overridden.get(each.setting)]

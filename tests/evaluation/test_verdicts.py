@@ -90,6 +90,16 @@ def test_overfitting_names_its_step_unless_that_step_was_exported():
     assert judged(*curves, noise=0.4, count=25) == {}
 
 
+def test_a_run_has_diverged_even_if_its_best_step_was_exported():
+    assert list(judged([2.0, 1.2, 7, 7, 7, 7], exported_step=20)) == ["diverged"]
+
+
+def test_a_longer_run_goes_on_exporting_its_best_epoch():
+    auto = [AutoSetting("load_best_model_at_end", True, "")]
+    found = settings_of(judged([4.3, 4.0, 3.72, 3.55, 3.5, 3.49], auto_settings=auto))
+    assert found == {"still_improving": {"num_epochs": 6, "load_best_model_at_end": True}}
+
+
 def test_a_classifier_overfits_only_if_it_also_gets_fewer_rows_right():
     curves = [2.0, 0.6, 0.5, 0.6, 0.7, 0.7], [2.0, 0.5, 0.2, 0.1, 0.05, 0.05]
     assert judged(*curves, accuracy=[0.2, 0.8, 0.85, 0.86, 0.87, 0.87]) == {}

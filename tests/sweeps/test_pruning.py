@@ -80,6 +80,13 @@ def test_a_trial_past_the_last_rung_is_pruned_once_it_is_behind_a_completed_one(
     assert should_prune(sweep, own, [other, own]) == is_pruned
 
 
+def test_a_trial_whose_best_step_beats_the_completed_ones_is_not_pruned_for_overfitting_since():
+    sweep = SweepSpec.parse({"spec": {"base_model": "m", "dataset_path": "d"}})
+    other = Trial(number=1, settings={}, status="completed", curve=[(0.2, 1.05), (1, 1)], eval_loss=1)
+    own = Trial(number=2, settings={}, status="running", curve=[(0.2, 0.9), (0.5, 1.1)])
+    assert not should_prune(sweep, own, [other, own])
+
+
 def test_every_length_of_run_is_evaluated_where_it_reaches_a_rung():
     for total in range(2, 400):
         curve = extended([], min(rung_steps(total)), total, 1.0)

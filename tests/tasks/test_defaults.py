@@ -10,6 +10,7 @@ import pytest
 import loraworks
 from benchmarks.defaults import Trainer
 from loraworks import Spec
+from loraworks.formats.checkpoint import RunIdentity
 from loraworks.ipc.progress import Stopped
 from loraworks.spec.objectives import OBJECTIVES
 from loraworks.tasks import defaults
@@ -20,12 +21,12 @@ from tests.support.training import train_with
 BASE = {"base_model": "a/b", "dataset_path": "rows.jsonl", "objective": "sft"}
 
 
-def resolved(width=576, examples=800, per_step=8, outputs=0, held_out=0, **settings):
+def resolved(width=576, examples=800, per_step=8, outputs=0, held_out=0, resumed=None, **settings):
     spec = Spec.parse(BASE | settings)
     job = TextJob(
         spec, width, examples, held_out, per_step, per_step, examples // per_step, outputs > 0, outputs
     )
-    return with_defaults(spec, text_defaults(job))
+    return with_defaults(spec, text_defaults(job), resumed)
 
 
 def test_every_objective_has_a_rule():
@@ -90,13 +91,35 @@ def test_a_change_to_a_stored_spec_turns_the_warmup_off_and_on_again():
         ({"num_epochs": 6}, 6, False),
         ({"max_steps": 100}, 3, False),
         ({"load_best_model_at_end": False}, 3, False),
+        ({"load_best_model_at_end": "no"}, 3, False),
         ({"select_best_epoch": False}, 3, False),
+        ({"eval_steps": 5}, 6, True),
+        ({"eval_steps": 500}, 3, False),
         ({"objective": "dpo"}, 3, False),
         ({"defaults_version": 1}, 3, False),
     ],
 )
 def test_a_small_dataset_gets_more_epochs_only_if_the_best_one_is_exported(change, epochs, selects):
     spec, _ = resolved(**{"examples": 200, "held_out": 20} | change)
+    assert (spec.num_epochs, spec.load_best_model_at_end) == (epochs, selects)
+
+
+@pytest.mark.parametrize(
+    ("began", "now", "epochs", "selects"),
+    [
+        ({}, {}, 6, True),
+        ({}, {"num_epochs": 20}, 20, False),
+        ({}, {"select_best_epoch": False}, 6, False),
+        ({"num_epochs": 2}, {}, 6, True),
+        ({"select_best_epoch": False}, {}, 3, False),
+    ],
+)
+def test_a_resumed_run_exports_its_best_epoch_only_if_its_length_is_still_automatic(
+    began, now, epochs, selects
+):
+    data = {"examples": 200, "held_out": 20}
+    identity = RunIdentity.model_construct(auto_settings=resolved(**data | began)[1])
+    spec, _ = resolved(resumed=identity, **data | now)
     assert (spec.num_epochs, spec.load_best_model_at_end) == (epochs, selects)
 
 

@@ -29,6 +29,14 @@ def service(tmp_path_factory, new_database):
         yield service
 
 
+def test_a_completed_project_takes_its_own_defaults_back(service, settings):
+    project = complete(service, service.create(settings | {"max_steps": None, "learning_rate": "auto"}))
+    changes = {"name": "renamed", "load_best_model_at_end": False, "warmup_steps": 0}
+    before = service.http.get(f"/projects/{project}").json()
+    after = service.http.patch(f"/projects/{project}", json=changes).json()
+    assert {name for name in Spec.model_fields if before[name] != after[name]} == {"name"}
+
+
 def test_a_paused_run_cannot_be_made_to_end_before_its_step(service, settings):
     project = service.run(settings | {"max_steps": None, "num_epochs": 4})
     with Store(service.home, service.environment["LORAWORKS_DATABASE_URL"]) as store:
