@@ -187,6 +187,8 @@ def show_report(report: RunReport, where: object) -> None:
     show_comparison(report.model_dump(include={"samples", "evaluations"}))
     facts = _plan_facts(report.plan.model_copy(update={"peak_memory_bytes": report.peak_memory_bytes}))
     facts["Time"] = f"{report.run_seconds:.0f} s, at {report.tokens_per_second:,.0f} tokens a second"
+    if report.exported_step < report.steps:
+        facts["Exported"] = f"step {report.exported_step} of {report.steps}, which did best on held-out data"
     show_facts(facts | held_out_facts(report))
     show_verdicts(report.verdicts)
     what = "model" if report.spec["method"] == "full" else "adapter"

@@ -2,8 +2,10 @@
 
 import json
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +20,7 @@ from app.cli.options import AsJson, Config, Overrides, spec_from
 from loraworks.errors import ConflictError, InputError
 from loraworks.formats import outputs
 from loraworks.formats.report import RunReport, Verdict
+from loraworks.spec.config_file import with_overrides
 from loraworks.system.sizes import format_size
 from loraworks.system.terminal import plain, say
 
@@ -28,24 +31,46 @@ Url = Annotated[
 ]
 Key = Annotated[str | None, typer.Option(envvar="LORAWORKS_API_KEY", help="An API key.")]
 ProjectId = Annotated[str, typer.Argument(help="A project's id.", show_default=False)]
+Wait = Annotated[bool, typer.Option(help="Show progress until the job ends.")]
+Download = Annotated[Path | None, typer.Option(help="Download the results into this folder.")]
 
 
 @cli.command()
 def submit(
     config: Config,
     overrides: Overrides = None,
-    wait: Annotated[bool, typer.Option(help="Show progress until the job ends.")] = True,
-    output: Annotated[Path | None, typer.Option(help="Download the results into this folder.")] = None,
+    wait: Wait = True,
+    output: Download = None,
     url: Url = None,
     key: Key = None,
 ) -> None:
     """Send a job and its data files to a service, and print the project's id."""
     spec, client = spec_from(config, overrides), loraworks.Client(url, key)
+    _run(client, partial(client.create, spec), wait, output)
+
+
+@cli.command()
+def clone(
+    project: ProjectId,
+    overrides: Overrides = None,
+    wait: Wait = True,
+    output: Download = None,
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Train a project's job again with some settings changed, and print the new project's id."""
+    changes, client = with_overrides({}, overrides or ()), loraworks.Client(url, key)
+    _run(client, partial(client.clone, project, **changes), wait, output)
+
+
+def _run(
+    client: "loraworks.Client", create: Callable[[], "loraworks.Project"], wait: bool, output: Path | None
+) -> None:
     if output and not wait:
         raise InputError("--output needs the job to finish. Leave --no-wait out.")
     if output and (output / outputs.REPORT).exists():
         raise ConflictError(f"{output} already holds a run. Choose another folder.")
-    project = client.start(client.create(spec))
+    project = client.start(create())
     print(project.id, flush=True)
     if wait:
         report = RunReport.model_validate(client.wait(project))
@@ -98,6 +123,8 @@ def _show(project: "loraworks.Project", as_json: bool) -> None:
     if as_json:
         return print(json.dumps(now, indent=2))
     held_out = "Held-out loss before training" if now.get("eval_step") == 0 else "Held-out loss"
+    if project.status == "completed" and 0 < (now.get("eval_step") or 0) < project.current_step:
+        held_out += f" of the exported step, {now['eval_step']}"
     losses = {"Loss": project.current_loss, held_out: project.eval_loss}
     if now.get("grader"):
         reward = None if project.eval_loss is None else 0 - project.eval_loss

@@ -19,7 +19,7 @@ from loraworks.client.sweeps import Sweep
 from loraworks.errors import LoraworksError, SpecError
 from loraworks.formats import outputs
 from loraworks.formats.report import RunReport
-from loraworks.formats.sweep import Trial
+from loraworks.formats.sweep import Trial, note_on_range
 from loraworks.spec.config_file import parse_yaml
 from loraworks.spec.sweep import MAX_TRIALS, SweepSpec
 from loraworks.system.terminal import plain
@@ -53,7 +53,13 @@ def _space(vary: Sequence[str]) -> dict[str, Any]:
         if text[0] in "[{":
             space[name] = parse_yaml(text, f"--vary {name}")
         elif ".." in text:
-            space[name] = dict(zip(("low", "high"), text.split("..", 1), strict=True))
+            low, high = text.split("..", 1)
+            try:
+                space[name] = {"low": float(low), "high": float(high)}
+            except ValueError:
+                raise SpecError(
+                    f'--vary {name} needs a number at each end of its range, as in 8..64, but got "{text}".'
+                ) from None
         else:
             space[name] = parse_yaml(f"[{text}]", f"--vary {name}")
     return space
@@ -113,6 +119,8 @@ def sweep(
     if not report.best:
         raise LoraworksError("No trial completed. Each one's train.log says why.")
     if not as_json:
+        if note := note_on_range(report.trials):
+            display.out.print(plain(f"Note: {note}", "yellow"))
         folder = output / str(report.best.output)
         display.show_verdicts(RunReport.model_validate_json((folder / outputs.REPORT).read_bytes()).verdicts)
         display.out.print(plain(f"Its run is in {folder}"), soft_wrap=True)

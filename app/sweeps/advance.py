@@ -24,6 +24,7 @@ from app.store.tables import SweepRow, TrialRow
 from app.sweeps import trials
 from app.sweeps.trials import StoredTrial
 from loraworks.errors import InputError, NotFoundError, QuotaError, StorageError
+from loraworks.formats.sweep import note_on_range
 from loraworks.spec.sweep import SweepSpec
 
 log = logging.getLogger(__name__)
@@ -182,6 +183,8 @@ def _end(sweep: SweepRow, found: Sequence[StoredTrial]) -> None:
     if not sweep.best_number:
         cause = next((each.trial.error_message for each in found if each.trial.error_message), sweep.note)
         sweep.note = f"No trial completed. {cause or ''}".strip()
+    else:
+        sweep.note = sweep.note or note_on_range([each.trial for each in found])
 
 
 def _start(context: Context, sweep_id: str, project_id: str) -> bool:

@@ -19,7 +19,7 @@ class SweepSummary(BaseModel):
     status: Literal["running", "completed", "failed", "cancelled"]
     """A sweep fails only if none of its trials completes."""
     note: str | None
-    """Why it is waiting, or why it ended before it had all of its trials."""
+    """Why it is waiting or ended with too few trials, or that its range may be too narrow."""
     max_trials: int
     best: Trial | None
     """The completed trial with the lowest held-out loss so far."""

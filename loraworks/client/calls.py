@@ -157,6 +157,10 @@ class Client(SweepCalls):
         body = self._with_uploads(Spec.parse(given | settings))
         return Project(**self.request("POST", "/projects", json=body))
 
+    def clone(self, project: Project | str, /, **changes: Any) -> Project:
+        """Create a project with another's spec and these changes, without starting it."""
+        return Project(**self.request("POST", f"{_at(project)}/clone", json=changes))
+
     def _with_uploads(self, spec: Spec) -> dict[str, Any]:
         """Upload the spec's files that are on this machine, and return it as JSON with their ids."""
         body = map_paths(spec.model_dump(mode="json", exclude_unset=True), _absolute)

@@ -186,10 +186,11 @@ class TrainingLoop:
         is_last = step == self._order.total_steps
         if self._skips_in_a_row >= _MAX_SKIPS_IN_A_ROW or (is_last and nothing_to_export):
             kept = f"The checkpoint of step {self._saved_step} is kept. " if self._saved_step else ""
+            precision = ", or set mixed_precision to bf16 or no" * (self._spec.mixed_precision == "fp16")
             raise TrainingError(
                 "The loss or its gradients have been NaN or infinite since step "
                 f"{step - self._skips_in_a_row + 1}. "
-                f"{kept}Lower learning_rate, or set mixed_precision to bf16 or no."
+                f"{kept}Lower learning_rate{precision}."
             )
 
     def _evaluate_if_due(self, step: int) -> Metrics:

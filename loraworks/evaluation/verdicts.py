@@ -175,11 +175,14 @@ def too_few_held_out(report: RunReport) -> Verdict | None:
     count = report.held_out_examples or 0
     if count >= _ENOUGH_HELD_OUT or (not count and report.spec["eval_fraction"] == 0):
         return None
-    return _needs_more_held_out(
-        report,
-        f"With {count} held-out example(s), there are too few to tell whether the run helped.",
-        wanted=_ENOUGH_HELD_OUT,
-    )
+    low_before, _ = report.held_out_intervals_before.get("loss", (None, None))
+    _, high_after = report.held_out_intervals_after.get("loss", (None, None))
+    examples = f"{count} held-out example{' is' if count == 1 else 's are'} too few to tell"
+    if low_before is not None and high_after is not None and high_after < low_before:
+        problem = f"The run clearly helped, but {examples} whether it overfits or could gain more."
+    else:
+        problem = f"{examples} whether the run helped."
+    return _needs_more_held_out(report, problem, wanted=_ENOUGH_HELD_OUT)
 
 
 def _needs_more_held_out(report: RunReport, problem: str, wanted: int) -> Verdict:
@@ -269,12 +272,14 @@ def _still_improving(report: RunReport, curves: Curves) -> Verdict | None:
 
 def train_for_longer(report: RunReport, gain: str) -> Verdict:
     name = "max_steps" if report.spec["max_steps"] else "num_epochs"
+    length = 2 * report.spec[name]
     return Verdict(
         code="still_improving",
         message=f"The run was still improving when it ended: its {gain} at step {report.exported_step}. "
         "Train for longer.",
         # With an explicit length, the best epoch would no longer be exported.
-        settings={name: 2 * report.spec[name]} | _given_by_auto(report, "load_best_model_at_end"),
+        settings={name: int(length) if length % 1 == 0 else length}
+        | _given_by_auto(report, "load_best_model_at_end"),
     )
 
 

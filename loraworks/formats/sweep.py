@@ -57,6 +57,20 @@ def best_trial(trials: Sequence[Trial]) -> Trial | None:
     return min(completed, key=lambda trial: trial.eval_loss or 0, default=None)
 
 
+def note_on_range(trials: Sequence[Trial]) -> str | None:
+    """Return a warning if the best trial's learning rate is at an end of those that were tried."""
+    given = (trial.settings.get("learning_rate") for trial in trials)
+    rates, best = {rate for rate in given if isinstance(rate, int | float)}, best_trial(trials)
+    if (
+        not best
+        or len(rates) < 3
+        or (rate := best.settings.get("learning_rate")) not in (min(rates), max(rates))
+    ):
+        return None
+    end, beyond = ("highest", "higher") if rate == max(rates) else ("lowest", "lower")
+    return f"The best learning rate, {rate:g}, is the {end} that was tried. A {beyond} one may do better."
+
+
 def rung_steps(total_steps: int) -> set[int]:
     """Return the first step at or after each rung. A trial is evaluated there, whatever `eval_steps` says."""
     return {math.ceil(round(rung * total_steps, 6)) for rung in RUNGS}

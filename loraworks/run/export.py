@@ -1,5 +1,6 @@
 """The last stage of a run: export the weights of the last step, or of the best one."""
 
+import logging
 import tempfile
 from contextlib import nullcontext
 from functools import partial
@@ -10,6 +11,8 @@ from loraworks.formats.checkpoint import INTERVALS, TrainingState
 from loraworks.formats.report import ExportedStep, TaskResult
 from loraworks.ipc.progress import ProgressReporter
 from loraworks.run.load import LoadedRun
+
+log = logging.getLogger(__name__)
 
 
 def export(
@@ -30,11 +33,13 @@ def _load_step_to_export(run: LoadedRun, state: TrainingState, output: Path) -> 
             best.load_weights(run.task)
             step, after = state.best_step, state.best
             if not run.requested.needs_held_out():
-                run.task.notes.append(
+                note = (
                     f"Step {step} of {state.step} was exported, because its held-out loss is the lowest. To "
-                    "learn the training rows by heart, as for facts that no held-out row repeats, set "
-                    "num_epochs or select_best_epoch=false."
+                    "export the last step, as for facts that no held-out row repeats, set "
+                    f"num_epochs={run.spec.num_epochs:g}."
                 )
+                log.warning("%s", note)
+                run.task.notes.append(note)
         else:
             run.task.notes.append("The best checkpoint is damaged, so the last step was exported.")
     before, after = dict(state.before or {}), dict(after or {})

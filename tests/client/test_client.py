@@ -133,6 +133,16 @@ def test_the_commands(service, client, command, settings, tmp_path, monkeypatch)
     assert second["content"] == greedy(base, adapter, [*user("tea"), first, *user("bun")])
 
 
+def test_a_clone_trains_with_the_changed_settings(client, command, settings, tmp_path):
+    project = client.create(settings).id
+    done = command("clone", project, "--set", "max_steps=2", "--output", tmp_path)
+    assert done.status == 0, done.err
+    assert len(tiny.losses(tmp_path)) == 2
+    assert (client.get(done.out.strip()).rank, client.get(project).status) == (settings["rank"], "created")
+    refused = command("clone", project, "--set", "rnk=2")
+    assert refused.status == 2 and 'Did you mean "rank"' in refused.err
+
+
 def test_a_restart_is_waited_out_but_a_wrong_address_is_not(tmp_path):
     with Service(tmp_path, tmp_path, "--no-worker") as first:
         client = loraworks.Client(first.url)

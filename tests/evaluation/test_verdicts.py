@@ -94,6 +94,14 @@ def test_a_run_has_diverged_even_if_its_best_step_was_exported():
     assert list(judged([2.0, 1.2, 7, 7, 7, 7], exported_step=20)) == ["diverged"]
 
 
+def test_a_few_held_out_examples_can_still_show_that_a_run_helped():
+    clear, unclear = (
+        judged(HEALTHY, count=12, held_out_intervals_before={"loss": [low, 3]})["too_few_held_out"].message
+        for low in (1.5, 1.0)
+    )
+    assert "clearly helped" in clear and "too few to tell whether the run helped" in unclear
+
+
 def test_a_longer_run_goes_on_exporting_its_best_epoch():
     auto = [AutoSetting("load_best_model_at_end", True, "")]
     found = settings_of(judged([4.3, 4.0, 3.72, 3.55, 3.5, 3.49], auto_settings=auto))

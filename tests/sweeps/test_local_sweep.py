@@ -40,6 +40,7 @@ def test_the_command_names_the_best_trial_and_each_equals_its_run_alone(job, com
     assert outcomes == [(3e-3, "pruned"), (1e-2, "completed"), (1e-5, "pruned")]
     assert stored["best"] == stored["trials"][1]
     assert "pruned at 25%" in result.out and "The best is trial 2: --set learning_rate=0.01" in result.out
+    assert "0.01, is the highest that was tried" in result.out
     assert len(tiny.losses(tmp_path / "sweep/trial-003")) == 1
     reports = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("sweep/*/data_report.json"))]
     assert all(each["held_out_rows"] == reports[0]["held_out_rows"] for each in reports)
@@ -52,6 +53,7 @@ def test_the_command_names_the_best_trial_and_each_equals_its_run_alone(job, com
     assert tiny.same_tensors(tiny.adapter(tmp_path / "alone"), tiny.adapter(tmp_path / "sweep/trial-002"))
     again = command(*arguments)
     assert again.status == 2 and "already holds a sweep" in again.err
+    assert "a number at each end" in command("sweep", config, "--vary", "rank=8..", "--output", tmp_path).err
 
 
 def test_a_sweep_that_is_stopped_goes_on_and_a_failed_trial_does_not_end_it(job, tmp_path):
