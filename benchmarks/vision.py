@@ -39,15 +39,20 @@ def _conversations(table: Path) -> list[list[dict[str, Any]]]:
 
 
 def learn(folder: Path) -> None:
-    """Everything goes through the stock OpenAI client, with only the pictures' size set."""
+    """Everything goes through the stock OpenAI client."""
     train, test = (_conversations(forms.write(folder, *each)) for each in (("train", 120), ("test", 50)))
     (home := folder / "home").mkdir()
     with Service(home, folder) as service:
         client, started = openai.OpenAI(base_url=f"{service.url}/v1", api_key="none"), time.monotonic()
         rows = "".join(json.dumps({"messages": messages}) + "\n" for messages in train)
         file = client.files.create(file=("forms.jsonl", rows.encode()), purpose="fine-tune")
-        size = {"max_image_pixels": TILE**2}
-        job = client.fine_tuning.jobs.create(model=MODEL, training_file=file.id, extra_body=size)
+        settings = {
+            "max_image_pixels": TILE**2,
+            "batch_size": 8,
+            "learning_rate": 1.8e-3,
+            "warmup_ratio": 0.1,
+        }
+        job = client.fine_tuning.jobs.create(model=MODEL, training_file=file.id, extra_body=settings)
         while (job := client.fine_tuning.jobs.retrieve(job.id)).status not in ("succeeded", "failed"):
             time.sleep(2)
         if not job.fine_tuned_model:
