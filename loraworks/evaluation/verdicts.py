@@ -28,6 +28,7 @@ _TRAINING_CHANGE = 0.1  # a training loss is noisier, as each step has other exa
 _LAST_STRETCH = 0.25
 _LATE_GAIN = 0.1  # the share of the whole gain that a run which is still improving makes in that stretch
 _NEAR_THE_BASELINE = 0.1  # in accuracy
+_CHOSEN_LOSS, _FAR_LESS_LIKELY = "chosen_loss/preference", 5  # the second is a factor of perplexity
 _HIGH_LEARNING_RATE = {"lora": 2e-3, "full": 2e-4}
 _LEARNING_RATES = ("learning_rate", "heads_learning_rate", "modules_learning_rate")
 
@@ -98,7 +99,7 @@ def verdicts(report: RunReport, curves: Curves) -> list[Verdict]:
             if not any(failings):  # either of those says more than this would
                 failings.append(_no_better_than_base(report, curves))
             found = [*failings, _still_improving(report, curves), *found]
-    return list(filter(None, found))
+    return list(filter(None, [_chosen_answers_unlikely(report), *found]))
 
 
 def has_enough_held_out(report: RunReport) -> bool:
@@ -211,6 +212,20 @@ def _overfitting(report: RunReport, curves: Curves) -> Verdict | None:
         f"{then['loss']:.3g} there to {now['loss']:.3g} at the end. Export the best step, or add data.",
         settings={"load_best_model_at_end": True},
         step=best,
+    )
+
+
+def _chosen_answers_unlikely(report: RunReport) -> Verdict | None:
+    """A preference loss sees only the gap between two answers, so it can fall while both become nonsense."""
+    before, after = (each.get(_CHOSEN_LOSS) for each in (report.held_out_before, report.held_out_after))
+    if before is None or after is None or after - before <= math.log(_FAR_LESS_LIKELY):
+        return None
+    return Verdict(
+        code="chosen_answers_unlikely",
+        message=f"The model has made the chosen answers far less likely too: their held-out loss for each "
+        f"token rose from {before:.3g} to {after:.3g}. Read its answers. If they have become worse, try a "
+        "lower learning rate, or set next_token_weight.",
+        settings=scaled_learning_rates(report, 0.3),
     )
 
 

@@ -48,9 +48,8 @@ class TextJob:
         )
 
     def with_batch_size(self, batch_size: int) -> Self:
-        examples = self.examples
-        per_step = min(examples, batch_size * self.spec.gradient_accumulation_steps)
-        steps = math.ceil(examples / per_step)
+        per_step = min(self.examples, batch_size * self.spec.gradient_accumulation_steps)
+        steps = math.ceil(self.examples / per_step)
         return replace(self, batch_size=batch_size, per_step=per_step, steps_per_epoch=steps)
 
     def steps(self, auto_epochs: float) -> int:

@@ -106,7 +106,8 @@ def test_trials_wait_at_each_rung_and_only_the_best_is_resumed_to_its_end(new_sw
     projects.apply_transition(sweep.context, leader, jobs.resume)
     sweep.complete_next(1.0)
     assert sweep.statuses() == ["pruned", "pruned", "completed", "pruned"]
-    assert (sweep.advanced()["status"], sweep.advanced()["note"]) == ("completed", None)
+    assert sweep.advanced()["status"] == "completed"
+    assert "0.002, is the lowest that was tried" in sweep.advanced()["note"]
 
 
 def test_weak_trials_are_pruned_failed_ones_are_passed_over_and_the_best_is_named(new_sweep):

@@ -72,6 +72,17 @@ def test_loss_gradients_and_margins_equal_trl(job, tmp_path, objective, fast_pat
     margin = theirs["log_odds_chosen" if objective == "orpo" else "rewards/margins"][0]
     assert step.metrics["margin/preference"] == pytest.approx(margin, abs=1e-4)
     assert step.metrics["accuracy/preference"] == pytest.approx(theirs["rewards/accuracies"][0])
+    if objective != "dpo":  # whose log-probabilities TRL sums, and does not average
+        assert step.metrics["chosen_loss/preference"] == pytest.approx(-theirs["logps/chosen"][0], rel=1e-4)
+
+
+def test_a_run_that_ruins_the_chosen_answers_gets_a_verdict(job, tmp_path):
+    def codes(rate):
+        changes = {"method": "full", "rank": 16, "learning_rate": rate, "eval_fraction": 0.25}
+        return [each["code"] for each in loraworks.train(job | changes, tmp_path / str(rate))["verdicts"]]
+
+    assert "chosen_answers_unlikely" in codes(0.2)
+    assert "chosen_answers_unlikely" not in codes(1e-4)
 
 
 @pytest.mark.slow

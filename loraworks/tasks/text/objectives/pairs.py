@@ -30,10 +30,12 @@ class Preference(Objective):
     def sums(self, output: ForwardOutput, examples: Sequence[Example]) -> Sums:
         margins = self.margins(output, examples)
         loss = -torch.nn.functional.logsigmoid(margins - self.target_margin).sum()
-        return {"loss": loss, "margin": margins.sum(), "right": (margins > 0).sum()}
+        chosen = -log_probabilities(output, examples, per_token=True)[0].detach().sum()
+        return {"loss": loss, "margin": margins.sum(), "right": (margins > 0).sum(), "chosen_loss": chosen}
 
     def metrics(self, sums: Mapping[str, torch.Tensor], count: int) -> Metrics:
-        return {"margin": float(sums["margin"]) / count, "accuracy": float(sums["right"]) / count}
+        names = {"margin": "margin", "accuracy": "right", "chosen_loss": "chosen_loss"}
+        return {name: float(sums[summed]) / count for name, summed in names.items()}
 
 
 def log_probabilities(output: ForwardOutput, pairs: Sequence[Example], *, per_token: bool) -> torch.Tensor:
