@@ -68,7 +68,7 @@ def test_a_sweep_that_is_killed_half_way_ends_with_each_trial_once_and_as_if_run
         assert trial.eval_loss == alone["eval_loss_after"] >= ended.best.eval_loss
         assert tiny.same_tensors(tiny.adapter(folder), tiny.adapter(service.output(trial.project_id)))
         assert service.http.get(f"/projects/{trial.project_id}").json()["verdicts"] == alone["verdicts"] != []
-    assert "Verdict: With 4 held-out" in command("status", ended.best.project_id).out
+    assert "Verdict: 4 held-out examples are too few" in command("status", ended.best.project_id).out
     assert f"The best is trial {ended.best.number}" in command("sweeps", "status", sweep.id).out
     assert command("sweeps", "delete", sweep.id, "--projects").status == 0
     assert list(client.sweeps()) == list(client.projects()) == []
