@@ -30,6 +30,7 @@ class TextJob:
     steps_per_epoch: int
     only_heads: bool  # whether there are heads and no next-token loss
     head_outputs: int  # of the largest head
+    long_answers: bool = False  # whether it is a decoder, and is trained on many tokens of each example
 
     @classmethod
     def of(cls, spec: Spec, data: PreparedData) -> Self:
@@ -45,6 +46,8 @@ class TextJob:
             only_heads=bool(spec.heads)
             and (spec.next_token_weight == 0 or data.vocabulary.architecture == "encoder"),
             head_outputs=max((head.width for head in data.heads), default=0),
+            long_answers=data.vocabulary.architecture == "decoder"
+            and bool(data.trained[data.train].mean() >= _LONG_ANSWER),
         )
 
     def with_batch_size(self, batch_size: int) -> Self:
@@ -83,6 +86,7 @@ _WIDTH, _PER_STEP, _STEPS = 768, 8, 200
 _ENOUGH_STEPS = 3000  # a larger dataset gets fewer epochs, to stay near this
 _MOST_EPOCHS, _ENOUGH_EXAMPLES = 6, 2400  # a small dataset is repeated until about this many have been seen
 _SMALL_DATASET, _SMALL_BATCH = 256, 4
+_LONG_ANSWER = 50  # trained tokens
 _FEWEST_HELD_OUT = 10  # with which one epoch can be told from another
 _LORA_OVER_FULL = 10
 _HEADS_RATE, _HEADS_WIDTH, _HEADS_EXAMPLES = 1e-3, 384, 10_000
@@ -141,11 +145,13 @@ def _can_select_epoch(job: TextJob) -> bool:
 
 
 def _learning_rate(job: TextJob, rule: ObjectiveRule, steps: int) -> AutoSetting:
+    # A decoder predicts most of a long answer already, and a higher rate costs more of that than it teaches.
+    highest = 1 if job.long_answers else rule.short_run_factor
     factors = {
         "full fine-tuning": 1 / _LORA_OVER_FULL if job.spec.method == "full" else 1,
         f"a hidden size of {job.width:,}": min(1, _WIDTH / job.width) ** 0.75,
         f"{job.per_step:,} examples in a step": min(2, max(1, job.per_step / _PER_STEP) ** 0.25),
-        f"{steps:,} steps": max(0.5, min(rule.short_run_factor, (_STEPS / steps) ** 0.4)),
+        f"{steps:,} steps": max(0.5, min(highest, (_STEPS / steps) ** 0.4)),
     }
     return _scaled(
         "learning_rate", rule.learning_rate, f"for LoRA with objective={job.spec.objective}", factors

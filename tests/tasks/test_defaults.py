@@ -198,6 +198,22 @@ def test_a_run_reports_its_values_and_keeps_them_when_it_resumes_under_other_rul
     assert tiny.same_tensors(tiny.adapter(tmp_path / "paused"), tiny.adapter(tmp_path / "unbroken"))
 
 
+@pytest.mark.parametrize(
+    ("kind", "long_column", "rate"),
+    [("llama", "prompt", 3e-3), ("llama", "completion", 1.5e-3), ("t5", "completion", 3e-3)],
+)
+def test_a_short_run_gets_a_higher_rate_unless_a_decoder_learns_long_answers(
+    kind, long_column, rate, tmp_path
+):
+    rows = [{"prompt": f"Is it {n}?", "completion": "yes"} | {long_column: f"{n} " * 60} for n in range(8)]
+    job = {
+        "base_model": tiny.save_model(tmp_path / "model", kind),
+        "dataset_path": tiny.write_jsonl(tmp_path / "rows.jsonl", rows),
+    }
+    planned = loraworks.plan(job, device_memory="8GiB")["auto_settings"]
+    assert next(each["value"] for each in planned if each["setting"] == "learning_rate") == rate
+
+
 def test_the_command_says_what_auto_became(job, command, tmp_path):
     (config := tmp_path / "job.yaml").write_text(json.dumps(job | {"method": "full", "rank": 16}))
     shown = " ".join(command("plan", config, "--device-memory", "8GiB").out.split())
