@@ -51,6 +51,7 @@ def judged(held_out, training=None, *, count=200, noise=0.04, accuracy=None, spe
         "best_step": best,
         "eval_loss_before": held_out[0] if count else None,
         "eval_loss_after": after.get("loss"),
+        "held_out_before": measured.get(0, {}),
         "held_out_after": after,
         "held_out_intervals_after": intervals,
     }
