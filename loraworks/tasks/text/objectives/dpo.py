@@ -6,11 +6,10 @@ import torch
 
 from loraworks.data.prepare import PreparedData
 from loraworks.data.tokens.examples import Example, sequences_of
-from loraworks.fast.forward import ForwardOutput
 from loraworks.inference.text_model import TextModel
 from loraworks.spec import Spec
 from loraworks.tasks.text.objectives.base import Objective
-from loraworks.tasks.text.objectives.pairs import Preference, log_probabilities
+from loraworks.tasks.text.objectives.pairs import LogProbabilities, Preference, log_probabilities
 from loraworks.tasks.text.objectives.reference import WithReference
 
 
@@ -21,15 +20,16 @@ class Dpo(Preference, WithReference):
         super().__init__((pairs,), "pairs")
         self._model, self._beta = model, beta
 
-    def margins(self, output: ForwardOutput, pairs: Sequence[Example]) -> torch.Tensor:
-        return self._beta * (_log_ratios(output, pairs) - self.reference(pairs, output.device))
+    def margins(self, answers: LogProbabilities, pairs: Sequence[Example]) -> torch.Tensor:
+        return self._beta * (_log_ratios(answers) - self.reference(pairs, answers.totals.device))
 
     def measure(self, examples: list[Example]) -> torch.Tensor:
-        return _log_ratios(self._model.path.run(sequences_of(examples), None, self.needs), examples)
+        output = self._model.path.run(sequences_of(examples), None, self.needs)
+        return _log_ratios(log_probabilities(output, examples))
 
 
-def _log_ratios(output: ForwardOutput, pairs: Sequence[Example]) -> torch.Tensor:
-    chosen, rejected = log_probabilities(output, pairs, per_token=False)
+def _log_ratios(answers: LogProbabilities) -> torch.Tensor:
+    chosen, rejected = answers.totals
     return chosen - rejected
 
 

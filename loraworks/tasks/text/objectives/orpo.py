@@ -6,11 +6,10 @@ import torch
 
 from loraworks.data.prepare import PreparedData
 from loraworks.data.tokens.examples import Example
-from loraworks.fast.forward import ForwardOutput
 from loraworks.inference.text_model import TextModel
 from loraworks.spec import Spec
 from loraworks.tasks.text.objectives.base import Objective
-from loraworks.tasks.text.objectives.pairs import Preference, log_probabilities
+from loraworks.tasks.text.objectives.pairs import LogProbabilities, Preference
 
 _NEARLY_CERTAIN = -1e-7  # an answer whose log-probability rounds to 0 would have infinite odds
 
@@ -21,8 +20,8 @@ class OddsRatio(Preference):
     def __init__(self, weight: float) -> None:
         self.weight = weight
 
-    def margins(self, output: ForwardOutput, pairs: Sequence[Example]) -> torch.Tensor:
-        means = log_probabilities(output, pairs, per_token=True).clamp(max=_NEARLY_CERTAIN)
+    def margins(self, answers: LogProbabilities, pairs: Sequence[Example]) -> torch.Tensor:
+        means = answers.means.clamp(max=_NEARLY_CERTAIN)
         chosen, rejected = means - torch.log(-torch.expm1(means))
         return chosen - rejected
 

@@ -6,11 +6,10 @@ import torch
 
 from loraworks.data.prepare import PreparedData
 from loraworks.data.tokens.examples import Example
-from loraworks.fast.forward import ForwardOutput
 from loraworks.inference.text_model import TextModel
 from loraworks.spec import Spec
 from loraworks.tasks.text.objectives.base import Objective
-from loraworks.tasks.text.objectives.pairs import Preference, log_probabilities
+from loraworks.tasks.text.objectives.pairs import LogProbabilities, Preference
 
 
 class Simpo(Preference):
@@ -19,8 +18,8 @@ class Simpo(Preference):
     def __init__(self, beta: float, gamma: float) -> None:
         self._beta, self.target_margin = beta, gamma
 
-    def margins(self, output: ForwardOutput, pairs: Sequence[Example]) -> torch.Tensor:
-        chosen, rejected = log_probabilities(output, pairs, per_token=True)
+    def margins(self, answers: LogProbabilities, pairs: Sequence[Example]) -> torch.Tensor:
+        chosen, rejected = answers.means
         return self._beta * (chosen - rejected)
 
 
