@@ -3,7 +3,6 @@
 import json
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -136,8 +135,7 @@ def test_a_run_that_overfits_exports_its_best_epoch_and_says_so(job, tmp_path):
     job = job | {"method": "full", "learning_rate": 0.01}
     for name, answer in {"dataset_path": "yes", "eval_dataset_path": "no, never, not at all"}.items():
         rows = [{"prompt": f"Is it {number}?", "completion": answer} for number in range(12)]
-        job[name] = str(tmp_path / f"{name}.jsonl")
-        Path(job[name]).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        job[name] = tiny.write_jsonl(tmp_path / f"{name}.jsonl", rows)
     job = {name: value for name, value in job.items() if name not in ("rank", "batch_size", "eval_steps")}
     report = loraworks.train(job, tmp_path / "run")
     lines = tiny.read_jsonl(tmp_path / "run/metrics.jsonl")
