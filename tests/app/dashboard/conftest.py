@@ -55,9 +55,10 @@ def service(tmp_path_factory):
 
 
 @pytest.fixture
-def visit(page, service, request):
+def visit(page, service):
     """Opens a page as a new user, whom `service.http` then is too."""
-    key = service.client(service.key).post("/keys", json={"name": request.node.name[:100]}).json()["key"]
+    # Every page shows the key's name once it has loaded, so it must not contain a word that a test looks for.
+    key = service.client(service.key).post("/keys", json={"name": "staff"}).json()["key"]
     service.http = service.client(key)
 
     def visit(path, key=key):

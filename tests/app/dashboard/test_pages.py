@@ -123,7 +123,7 @@ def test_runs_are_compared_by_keyboard_alone(page, visit, start):
 def test_a_project_is_cloned_changed_cancelled_and_deleted(page, service, visit, start):
     run = start(name="first", columns={"messages": "messages"})
     visit(f"/projects/{run.id}")
-    page.get_by_role("link", name="Clone").click()
+    page.get_by_role("link", name="Clone", exact=True).click()
     page.get_by_text("Advanced settings").click()
     page.get_by_label("Find a setting").fill("rank")
     (rank := page.get_by_label("rank", exact=True)).fill("")
