@@ -11,6 +11,7 @@ from typing import Self
 
 from loraworks.data.prepare import PreparedData
 from loraworks.data.records.labels import can_be_fitted
+from loraworks.data.sampling.order import divide_epoch
 from loraworks.formats.checkpoint import RunIdentity
 from loraworks.formats.plan import AutoSetting
 from loraworks.spec import Spec
@@ -25,9 +26,8 @@ class TextJob:
     width: int  # the model's hidden size
     examples: int  # in the training split
     held_out: int  # examples
+    epoch_size: int  # examples, which a weighted mix rounds for each dataset
     batch_size: int
-    per_step: int  # examples, after gradient accumulation
-    steps_per_epoch: int
     only_heads: bool  # whether there are heads and no next-token loss
     head_outputs: int  # of the largest head
     long_answers: bool = False  # whether it is a decoder, and is trained on many tokens of each example
@@ -40,9 +40,8 @@ class TextJob:
             width=data.vocabulary.config.get_text_config().hidden_size,
             examples=len(data.train),
             held_out=len(data.held_out),
+            epoch_size=order.epoch_size,
             batch_size=order.batch_size,
-            per_step=order.per_step,
-            steps_per_epoch=order.steps_per_epoch,
             only_heads=bool(spec.heads)
             and (spec.next_token_weight == 0 or data.vocabulary.architecture == "encoder"),
             head_outputs=max((head.width for head in data.heads), default=0),
@@ -50,10 +49,14 @@ class TextJob:
             and bool(data.trained[data.train].mean() >= _LONG_ANSWER),
         )
 
-    def with_batch_size(self, batch_size: int) -> Self:
-        per_step = min(self.examples, batch_size * self.spec.gradient_accumulation_steps)
-        steps = math.ceil(self.examples / per_step)
-        return replace(self, batch_size=batch_size, per_step=per_step, steps_per_epoch=steps)
+    @property
+    def per_step(self) -> int:
+        """The number of examples in a step, after gradient accumulation."""
+        return divide_epoch(self.spec, self.epoch_size, self.batch_size)[0]
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return divide_epoch(self.spec, self.epoch_size, self.batch_size)[1]
 
     def steps(self, auto_epochs: float) -> int:
         """Return the run's length, given what `num_epochs: auto` would be."""
@@ -114,7 +117,7 @@ def _generative(job: TextJob) -> Iterator[AutoSetting]:
     spec, rule = job.spec, RULES[job.spec.objective]
     is_batch_auto = spec.batch_size == "auto" and not spec.batch_tokens
     if rule.selects_epoch and is_batch_auto and job.examples < _SMALL_DATASET:
-        job = job.with_batch_size(min(job.batch_size, _SMALL_BATCH))
+        job = replace(job, batch_size=min(job.batch_size, _SMALL_BATCH))
         yield batch_size_for(job.examples, job.batch_size)
     epochs = max(1, min(rule.epochs, round(_ENOUGH_STEPS / job.steps_per_epoch)))
     size = "is enough data for fewer than" if epochs < rule.epochs else "is little enough data for"

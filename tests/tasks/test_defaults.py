@@ -22,9 +22,7 @@ BASE = {"base_model": "a/b", "dataset_path": "rows.jsonl", "objective": "sft"}
 
 def resolved(width=576, examples=800, per_step=8, outputs=0, held_out=0, resumed=None, **settings):
     spec = Spec.parse(BASE | settings)
-    job = TextJob(
-        spec, width, examples, held_out, per_step, per_step, examples // per_step, outputs > 0, outputs
-    )
+    job = TextJob(spec, width, examples, held_out, examples, per_step, outputs > 0, outputs)
     return with_defaults(spec, text_defaults(job), resumed)
 
 
@@ -229,3 +227,17 @@ def test_the_benchmarks_second_run_on_a_loaded_model_equals_a_run_of_its_own(job
         _, after, before, again = (trainer.held_out(each)["loss"] for each in runs)
     assert (before, after) == pytest.approx((report["eval_loss_before"], report["eval_loss_after"]), rel=1e-5)
     assert (again, len(tiny.read_jsonl(results))) == (after, 3)
+
+
+def test_a_small_weighted_mix_is_evaluated_after_each_of_its_own_epochs(job, tmp_path):
+    def rows(name, count):
+        made = [{"prompt": f"Is {name} {number}?", "completion": "yes"} for number in range(count)]
+        return tiny.write_jsonl(tmp_path / f"{name}.jsonl", made)
+
+    # Equal weights give each dataset 32 of the 65 examples, so an epoch has 16 steps of 4 and not 17.
+    mix = [{"path": rows("a", 40), "weight": 1}, {"path": rows("b", 25), "weight": 1}]
+    settings = {"base_model": job["base_model"], "datasets": mix, "eval_dataset_path": rows("c", 10)}
+    report = loraworks.train(settings, tmp_path / "run")
+    lines = tiny.read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert report["steps"] == 96
+    assert [line["step"] for line in lines if "eval_loss" in line] == [16, 32, 48, 64, 80, 96]

@@ -34,16 +34,21 @@ def resolve_batch_size(spec: Spec, examples: int) -> int:
     return 2 if examples < 16 else 4 if examples < 64 else 8 if examples < 20_000 else 32
 
 
+def divide_epoch(spec: Spec, epoch_size: int, batch_size: int) -> tuple[int, int]:
+    """Return the number of examples in a step, and the number of steps in an epoch."""
+    per_step = min(batch_size * spec.gradient_accumulation_steps, epoch_size)
+    return per_step, math.ceil(epoch_size / per_step)
+
+
 class ExampleOrder:
     """`parts` holds each training dataset's example numbers; `difficulty` is indexed by them."""
 
     def __init__(self, spec: Spec, parts: list[np.ndarray], difficulty: np.ndarray | None = None) -> None:
         self._spec, self._parts = spec, parts
         self.shares = _shares(spec, parts)
-        self._size = sum(self.shares)
-        self.batch_size = resolve_batch_size(spec, self._size)
-        self.per_step = min(self.batch_size * spec.gradient_accumulation_steps, self._size)
-        self.steps_per_epoch = math.ceil(self._size / self.per_step)
+        self.epoch_size = sum(self.shares)
+        self.batch_size = resolve_batch_size(spec, self.epoch_size)
+        self.per_step, self.steps_per_epoch = divide_epoch(spec, self.epoch_size, self.batch_size)
         self.total_steps = spec.max_steps or spec.steps_in_epochs(self.steps_per_epoch)
         self._epoch = lru_cache(1)(self._make_epoch)
         self._staged = None if difficulty is None else self._in_stages(difficulty)
@@ -53,14 +58,14 @@ class ExampleOrder:
         start, end = self._seen(step - 1), self._seen(step)
         if self._staged is not None:
             return self._staged[start:end]
-        epoch, offset = divmod(start, self._size)
+        epoch, offset = divmod(start, self.epoch_size)
         return self._epoch(epoch)[offset : offset + end - start]
 
     def all_examples(self) -> np.ndarray:
         """Return the number of each example that the run will see, without repeats."""
         total, most = self._seen(self.total_steps), sum(map(len, self._parts))
         seen = np.empty(0, np.int64)
-        for epoch, first in enumerate(range(0, total, self._size)):
+        for epoch, first in enumerate(range(0, total, self.epoch_size)):
             seen = np.union1d(seen, self._make_epoch(epoch)[: total - first])
             if len(seen) == most:
                 break
@@ -68,7 +73,7 @@ class ExampleOrder:
 
     def _seen(self, steps: int) -> int:
         epochs, rest = divmod(steps, self.steps_per_epoch)
-        return epochs * self._size + rest * self.per_step
+        return epochs * self.epoch_size + rest * self.per_step
 
     def _make_epoch(self, epoch: int) -> np.ndarray:
         drawn = np.concatenate([self._draw(part, epoch) for part in range(len(self._parts))])
@@ -97,7 +102,9 @@ class ExampleOrder:
                 f"A curriculum covers at most {_CURRICULUM_EXAMPLES:,} examples. Shorten the run.",
                 "curriculum",
             )
-        seen = np.concatenate([self._make_epoch(e) for e in range(math.ceil(total / self._size))])[:total]
+        seen = np.concatenate([self._make_epoch(e) for e in range(math.ceil(total / self.epoch_size))])[
+            :total
+        ]
         levels = difficulty[seen]
         easier = np.searchsorted(np.sort(levels), levels)
         return seen[np.argsort(easier * self._spec.curriculum.stages // total, kind="stable")]
