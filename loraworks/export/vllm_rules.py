@@ -5,7 +5,6 @@ vLLM refuses some of what PEFT can store, and ignores some more with no error. T
 """
 
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -13,10 +12,11 @@ from typing import Self
 from pydantic import BaseModel
 
 from loraworks.formats import outputs
+from loraworks.hub.families import FAMILIES
 
 MAX_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that `--max-lora-rank` accepts, from 8
 CHAT_TEMPLATE = "chat_template.jinja"
-_READS_PICTURES = re.compile(r"\b(vision_model|vision_tower|visual|connector|multi_modal_projector)\.")
+_TOWERS = {tower for family in FAMILIES.values() if family.vision for tower in family.vision.towers}
 
 
 class AdapterConfig(BaseModel):
@@ -41,6 +41,10 @@ def _tensor_names(file: Path) -> list[str]:
         return list(json.loads(opened.read(int.from_bytes(opened.read(8), "little"))))
 
 
+def _reads_pictures(tensor: str) -> bool:
+    return not _TOWERS.isdisjoint(tensor.split("."))
+
+
 def unsupported_content(folder: Path) -> Iterator[str]:
     """Yield a sentence for each part of the adapter that vLLM refuses, ignores or misreads."""
     config, tensors = AdapterConfig.read(folder), _tensor_names(folder / outputs.ADAPTER_WEIGHTS)
@@ -54,9 +58,9 @@ def unsupported_content(folder: Path) -> Iterator[str]:
         yield "It has trained biases, which vLLM refuses."
     if any(".lora_embedding_" in name or ".lm_head.lora_" in name for name in tensors):
         yield "It adapts the embedding or the output head, which vLLM supports for only some models."
-    if any(map(_READS_PICTURES.search, tensors)):
+    if any(map(_reads_pictures, tensors)):
         yield "It adapts the vision tower or the projector (train_vision), which vLLM ignores."
-    if not all(map(_READS_PICTURES.search, config.target_parameters or ())):
+    if not all(map(_reads_pictures, config.target_parameters or ())):
         yield (
             "It adapts fused experts, where a gate and up projection share one adapter of twice the rank. "
             "vLLM reads that layout for only a few models, and ignores it for the others."

@@ -42,6 +42,7 @@ class VisionFamily:
     name: str
     processor: str  # its module in `transformers.models`, and its class
     image_processor: str  # the class of the Pillow form
+    towers: tuple[str, ...]  # the model's own children that read pictures: the vision tower and its projector
     # The modules that turn the vision tower's output into embeddings, as a regular expression for the ends of
     # their names. The first gives the picture tokens. Each other one adds to a layer's output (DeepStack).
     projectors: str
@@ -87,6 +88,7 @@ _SMOLVLM = VisionFamily(
     "SmolVLM",
     "idefics3.processing_idefics3.Idefics3Processor",
     "Idefics3ImageProcessorPil",
+    ("vision_model", "connector"),
     "connector",
     "tiles",
 )
@@ -94,6 +96,7 @@ _QWEN3_VL = VisionFamily(
     "Qwen3-VL",
     "qwen3_vl.processing_qwen3_vl.Qwen3VLProcessor",
     "Qwen2VLImageProcessorPil",
+    ("visual",),
     r"visual\.(merger|deepstack_merger_list\.\d+)",
     "area",
     grid=True,
@@ -102,6 +105,7 @@ _GEMMA3_VISION = VisionFamily(
     "Gemma 3",
     "gemma3.processing_gemma3.Gemma3Processor",
     "Gemma3ImageProcessorPil",
+    ("vision_tower", "multi_modal_projector"),
     "multi_modal_projector",
     "fixed",
     bidirectional=True,
@@ -110,6 +114,7 @@ _MISTRAL3 = VisionFamily(
     "Mistral 3",
     "pixtral.processing_pixtral.PixtralProcessor",
     "PixtralImageProcessorPil",
+    ("vision_tower", "multi_modal_projector"),
     "multi_modal_projector",
     "side",
 )

@@ -7,7 +7,9 @@ import loraworks
 from loraworks import Spec
 from loraworks.export.serving import serving_with_vllm
 from loraworks.export.vllm_rules import unsupported_content
-from tests.support import families, tiny
+from loraworks.hub.families import family_of
+from loraworks.models.vision import trained_towers
+from tests.support import families, tiny, vision
 from tests.support.exports import card_commands
 
 
@@ -69,6 +71,12 @@ def test_an_adapter_on_the_tower_or_the_projector_is_merged_first(tmp_path, fami
     get_peft_model(base, LoraConfig(**options)).save_pretrained(tmp_path)
     (reason,) = unsupported_content(tmp_path)
     assert "train_vision" in reason
+
+
+@pytest.mark.parametrize("family", vision.FAMILIES)
+def test_the_table_names_the_towers_that_train_vision_adapts(family):
+    base = families.published_class(family)._from_config(families.config(family))
+    assert {f"model.{name}" for name in family_of(base.config).vision.towers} == {*trained_towers(base, True)}
 
 
 def test_a_base_whose_code_is_trusted_is_served_with_that_code(tmp_path, monkeypatch):
