@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 from playwright.sync_api import expect
 
@@ -6,6 +8,8 @@ from tests.support.runs import Run, line
 from tests.support.servers import free_ports
 from tests.support.service import Service
 from tests.support.store import Store
+
+_USERS = itertools.count(1)
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +59,15 @@ def service(tmp_path_factory):
 
 
 @pytest.fixture
-def visit(page, service):
+def user():
+    """A new key's name. Every page shows it once it has loaded, so it has no word that a test looks for."""
+    return f"staff-{next(_USERS)}"
+
+
+@pytest.fixture
+def visit(page, service, user):
     """Opens a page as a new user, whom `service.http` then is too."""
-    # Every page shows the key's name once it has loaded, so it must not contain a word that a test looks for.
-    key = service.client(service.key).post("/keys", json={"name": "staff"}).json()["key"]
+    key = service.client(service.key).post("/keys", json={"name": user}).json()["key"]
     service.http = service.client(key)
 
     def visit(path, key=key):

@@ -199,13 +199,13 @@ def test_a_page_outlasts_the_project_before_it_and_a_shown_name_is_found(page, s
     expect(names).to_have_text([shown[9]])
 
 
-def test_only_an_admin_is_shown_owners(page, service, settings, visit):
+def test_only_an_admin_is_shown_owners(page, service, settings, visit, user):
     project = service.create(settings | {"name": "owned"})
     assert service.http.get(f"/projects/{project}").json()["owner_name"] is None
     visit("/", service.key)
-    expect(page.get_by_role("row", name="owned")).to_contain_text("staff")
+    expect(page.get_by_role("row", name="owned")).to_contain_text(user)
     page.get_by_role("link", name="owned").click()
-    expect(page.locator(".about")).to_contain_text("by staff")
+    expect(page.locator(".about")).to_contain_text(f"by {user}")
 
 
 @pytest.mark.usefixtures("no_data_reports")
