@@ -28,7 +28,7 @@ _TRAINING_CHANGE = 0.1  # a training loss is noisier, as each step has other exa
 _LAST_STRETCH = 0.25
 _LATE_GAIN = 0.1  # the share of the whole gain that a run which is still improving makes in that stretch
 _NEAR_THE_BASELINE = 0.1  # in accuracy
-_CHOSEN_LOSS, _FAR_LESS_LIKELY = "chosen_loss/preference", 5  # the second is a factor of perplexity
+_FAR_LESS_LIKELY = 5  # a factor of perplexity
 _HIGH_LEARNING_RATE = {"lora": 2e-3, "full": 2e-4}
 _LEARNING_RATES = ("learning_rate", "heads_learning_rate", "modules_learning_rate")
 
@@ -216,15 +216,19 @@ def _overfitting(report: RunReport, curves: Curves) -> Verdict | None:
 
 
 def _chosen_answers_unlikely(report: RunReport) -> Verdict | None:
-    """A preference loss sees only the gap between two answers, so it can fall while both become nonsense."""
-    before, after = (each.get(_CHOSEN_LOSS) for each in (report.held_out_before, report.held_out_after))
+    """A preference loss can fall while the better and the worse answers both become nonsense."""
+    if "good_loss/kto" in report.held_out_before:
+        metric, answers, remedy = "good_loss/kto", "good", "raise desirable_weight"
+    else:
+        metric, answers, remedy = "chosen_loss/preference", "chosen", "set next_token_weight"
+    before, after = (each.get(metric) for each in (report.held_out_before, report.held_out_after))
     if before is None or after is None or after - before <= math.log(_FAR_LESS_LIKELY):
         return None
     return Verdict(
         code="chosen_answers_unlikely",
-        message=f"The model has made the chosen answers far less likely too: their held-out loss for each "
-        f"token rose from {before:.3g} to {after:.3g}. Read its answers. If they have become worse, try a "
-        "lower learning rate, or set next_token_weight.",
+        message=f"The model has made the {answers} answers far less likely too: their held-out loss for "
+        f"each token rose from {before:.3g} to {after:.3g}. Read its answers. If they have become worse, "
+        f"try a lower learning rate, or {remedy}.",
         settings=scaled_learning_rates(report, 0.3),
     )
 

@@ -56,6 +56,27 @@ def test_loss_gradients_and_kl_equal_trl_on_one_batch_whatever_the_split(
     for name, theirs in names.items():
         assert step.metrics[f"{name}/kto"] == pytest.approx(trl._metrics["train"][theirs][-1], abs=1e-4)
     assert (step.metrics["kl/kto"] > 0.05) == has_kl
+    batch = whole_batch(trl)
+    good = [ids[batch["label"]] for ids in (batch["input_ids"], batch["completion_mask"])]
+    losses = [
+        trl.model(input_ids=ids[None], labels=ids.masked_fill(trained == 0, -100)[None]).loss.item()
+        for ids, trained in zip(*good, strict=True)
+    ]
+    assert step.metrics["good_loss/kto"] == pytest.approx(sum(losses) / len(losses), rel=1e-4)
+
+
+def test_a_run_that_ruins_the_good_answers_gets_a_verdict(job, tmp_path):
+    # The two kinds of answer share most of their words, so pushing the bad ones down takes the good ones too.
+    job = job | {"kto_beta": 0.01, "desirable_weight": 0.01}
+
+    def advice(rate):
+        changes = {"method": "full", "rank": 16, "learning_rate": rate, "eval_fraction": 0.25}
+        verdicts = loraworks.train(job | changes, tmp_path / str(rate))["verdicts"]
+        return [each["message"] for each in verdicts if each["code"] == "chosen_answers_unlikely"]
+
+    (message,) = advice(0.1)
+    assert "good answers" in message
+    assert not advice(1e-4)
 
 
 @pytest.mark.slow

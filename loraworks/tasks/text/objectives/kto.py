@@ -60,10 +60,12 @@ class Kto(WithReference):
         rewards = spec.kto_beta * (-output.losses - self.reference(examples, device)[:, _OWN])
         gains = torch.where(good, 1, -1) * (rewards - spec.kto_beta * self._kl)
         weights = torch.where(good, float(spec.desirable_weight), float(spec.undesirable_weight))
+        tokens = to_device(np.array([max(1, example.trained_tokens) for example in examples]), device)
         return {
             "loss": (weights * torch.sigmoid(-gains)).sum(),
             "kl": torch.tensor(sum(self._mismatched_log_ratios.get(each.number, 0.0) for each in examples)),
             "good": good.sum(),
+            "good_loss": (output.losses.detach() / tokens * good).sum(),
             "good_reward": (rewards * good).sum(),
             "bad_reward": (rewards * ~good).sum(),
         }
@@ -72,7 +74,8 @@ class Kto(WithReference):
         counts = {"good": int(sums["good"]), "bad": count - int(sums["good"])}
         rewards = {f"{kind}_reward": float(sums[f"{kind}_reward"]) / n for kind, n in counts.items() if n}
         margin = {"margin": rewards["good_reward"] - rewards["bad_reward"]} if len(rewards) == 2 else {}
-        return {"kl": max(0.0, float(sums["kl"]) / count), **rewards, **margin}
+        good_loss = {"good_loss": float(sums["good_loss"]) / counts["good"]} if counts["good"] else {}
+        return {"kl": max(0.0, float(sums["kl"]) / count), **rewards, **margin, **good_loss}
 
     def _log_probabilities(self, sequences: list[Example]) -> torch.Tensor:
         return -self._model.path.run(sequences, None, self.needs).losses
