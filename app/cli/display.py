@@ -21,7 +21,7 @@ out = Console(markup=False, highlight=False, emoji=False)
 
 _SHOWN_CLASSES = 5
 # The held-out metrics that a summary shows beside the loss. These kinds are a head's or an objective's own.
-_SHOWN_METRICS = ("accuracy/", "f1/", "mae/", "cosine/", "margin/", "chosen_loss/", "reward/")
+_SHOWN_METRICS = ("accuracy/", "f1/", "mae/", "cosine/", "margin/", "chosen_loss/", "good_loss/", "reward/")
 
 
 def show_facts(facts: Mapping[str, object]) -> None:
