@@ -16,6 +16,7 @@ import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -60,15 +61,20 @@ def read_rows(data: Path, name: str) -> list[Row]:
         rows = csv.DictReader(lines("banking77/train.csv"))
         return [{"prompt": row["text"], "completion": row["category"].replace("_", " ")} for row in rows]
     pairs = json.loads((data / "preferences/instruction-data-with-preference.json").read_bytes())
+    prompts = [f"{pair['instruction']}\n{pair['input']}".strip() for pair in pairs]
+    if name == "labelled":  # one answer to each prompt, which is the chosen one and the rejected one in turn
+        return [
+            {"prompt": prompt, "completion": pair["chosen" if good else "rejected"], "label": good}
+            for prompt, pair, good in zip(prompts, pairs, cycle((True, False)))
+        ]
     answers = {
         "instructions": {"completion": "output"},
         "chosen": {"completion": "chosen"},
         "preferences": {"chosen": "chosen", "rejected": "rejected"},
     }[name]
     return [
-        {"prompt": f"{pair['instruction']}\n{pair['input']}".strip()}
-        | {k: pair[v] for k, v in answers.items()}
-        for pair in pairs
+        {"prompt": prompt} | {k: pair[v] for k, v in answers.items()}
+        for prompt, pair in zip(prompts, pairs, strict=True)
     ]
 
 
@@ -100,6 +106,12 @@ TUNING = {
     "gsm8k-48": Task("gsm8k", MODEL, 48, 16),
     "wikitext-48": Task("wikitext", GPT2, 48, 16),
     "preferences-64": Task("preferences", GPT2, 64, 64, DPO),
+    "orpo-64": Task("preferences", GPT2, 64, 64, {"objective": "orpo"}),
+    "simpo-64": Task("preferences", GPT2, 64, 64, {"objective": "simpo"}),
+    "kto-96": Task("labelled", GPT2, 96, 64),
+    "dpo-512": Task("preferences", GPT2, 512, 64),
+    "simpo-512": Task("preferences", GPT2, 512, 64, {"objective": "simpo"}),
+    "kto-512": Task("labelled", GPT2, 512, 64),
     "drone-72-gpt2": Task("drone", GPT2, 72, 31),
     "instructions-96": Task("instructions", FLAN, 96, 64),
     "banking77-300": Task("banking77", GPT2, 300, 100),

@@ -16,6 +16,7 @@ from loraworks.formats.checkpoint import RunIdentity
 from loraworks.formats.plan import AutoSetting
 from loraworks.spec import Spec
 from loraworks.spec.job import FIRST_RELEASE_SCHEDULE
+from loraworks.spec.objectives import OBJECTIVES, Rows
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,12 @@ class TextJob:
     batch_size: int
     only_heads: bool  # whether there are heads and no next-token loss
     head_outputs: int  # of the largest head
-    long_answers: bool = False  # whether it is a decoder, and is trained on many tokens of each example
+    long_answers: bool = False  # whether it is a decoder, and is trained on many tokens of each answer
 
     @classmethod
     def of(cls, spec: Spec, data: PreparedData) -> Self:
         order = data.order(spec.model_copy(update={"max_steps": 1, "curriculum": None}))
+        answers = 2 if OBJECTIVES[spec.objective].rows is Rows.PAIRS else 1  # in each example
         return cls(
             spec=spec,
             width=data.vocabulary.config.get_text_config().hidden_size,
@@ -46,7 +48,7 @@ class TextJob:
             and (spec.next_token_weight == 0 or data.vocabulary.architecture == "encoder"),
             head_outputs=max((head.width for head in data.heads), default=0),
             long_answers=data.vocabulary.architecture == "decoder"
-            and bool(data.trained[data.train].mean() >= _LONG_ANSWER),
+            and bool(data.trained[data.train].mean() / answers >= _LONG_ANSWER),
         )
 
     @property
@@ -77,11 +79,12 @@ class ObjectiveRule:
 
 RULES = {
     "sft": ObjectiveRule(learning_rate=1.5e-3, epochs=3, short_run_factor=2, selects_epoch=True),
-    # A higher rate lowers DPO's held-out loss further, but makes the chosen answers much less likely.
-    "dpo": ObjectiveRule(learning_rate=3e-4, epochs=3),
-    "orpo": ObjectiveRule(learning_rate=1e-3, epochs=3),
-    "simpo": ObjectiveRule(learning_rate=1e-4, epochs=3),
-    "kto": ObjectiveRule(learning_rate=3e-4, epochs=3),
+    # In a short run, a higher rate lowers DPO's held-out loss further, but ruins the chosen answers.
+    "dpo": ObjectiveRule(learning_rate=2e-4, epochs=3, short_run_factor=1.5),
+    "orpo": ObjectiveRule(learning_rate=1e-3, epochs=3, short_run_factor=2),
+    # SimPO has no reference, and at twice this rate 200 steps made the chosen answers much less likely.
+    "simpo": ObjectiveRule(learning_rate=5e-5, epochs=3, short_run_factor=2),
+    "kto": ObjectiveRule(learning_rate=3e-4, epochs=3, short_run_factor=2),
     "distill": ObjectiveRule(learning_rate=1e-3, epochs=3),
     "grpo": ObjectiveRule(learning_rate=3e-4, epochs=3),
 }

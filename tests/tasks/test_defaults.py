@@ -210,6 +210,15 @@ def test_a_short_run_gets_a_higher_rate_unless_a_decoder_learns_long_answers(
     assert next(each["value"] for each in planned if each["setting"] == "learning_rate") == rate
 
 
+@pytest.mark.parametrize(("words", "rate"), [(30, 1e-4), (60, 5e-5)])
+def test_a_pairs_two_answers_do_not_count_as_one_long_answer(job, words, rate, tmp_path):
+    answers = {"chosen": " ".join(["tea"] * words), "rejected": " ".join(["bun"] * words)}
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"Is it {n}?"} | answers for n in range(8)])
+    settings = {"base_model": job["base_model"], "dataset_path": rows, "objective": "simpo"}
+    planned = loraworks.plan(settings, device_memory="8GiB")["auto_settings"]
+    assert next(each["value"] for each in planned if each["setting"] == "learning_rate") == rate
+
+
 def test_the_command_says_what_auto_became(job, command, tmp_path):
     (config := tmp_path / "job.yaml").write_text(json.dumps(job | {"method": "full", "rank": 16}))
     shown = " ".join(command("plan", config, "--device-memory", "8GiB").out.split())
