@@ -110,6 +110,7 @@ TUNING = {
     "simpo-64": Task("preferences", GPT2, 64, 64, {"objective": "simpo"}),
     "kto-96": Task("labelled", GPT2, 96, 64),
     "dpo-512": Task("preferences", GPT2, 512, 64),
+    "dpo-512-next-token": Task("preferences", GPT2, 512, 64, {"next_token_weight": 1}),
     "simpo-512": Task("preferences", GPT2, 512, 64, {"objective": "simpo"}),
     "kto-512": Task("labelled", GPT2, 512, 64),
     "drone-72-gpt2": Task("drone", GPT2, 72, 31),

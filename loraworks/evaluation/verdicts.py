@@ -217,10 +217,8 @@ def _overfitting(report: RunReport, curves: Curves) -> Verdict | None:
 
 def _chosen_answers_unlikely(report: RunReport) -> Verdict | None:
     """A preference loss can fall while the better and the worse answers both become nonsense."""
-    if "good_loss/kto" in report.held_out_before:
-        metric, answers, remedy = "good_loss/kto", "good", "raise desirable_weight"
-    else:
-        metric, answers, remedy = "chosen_loss/preference", "chosen", "set next_token_weight"
+    is_kto = "good_loss/kto" in report.held_out_before
+    metric, answers = ("good_loss/kto", "good") if is_kto else ("chosen_loss/preference", "chosen")
     before, after = (each.get(metric) for each in (report.held_out_before, report.held_out_after))
     if before is None or after is None or after - before <= math.log(_FAR_LESS_LIKELY):
         return None
@@ -228,7 +226,7 @@ def _chosen_answers_unlikely(report: RunReport) -> Verdict | None:
         code="chosen_answers_unlikely",
         message=f"The model has made the {answers} answers far less likely too: their held-out loss for "
         f"each token rose from {before:.3g} to {after:.3g}. Read its answers. If they have become worse, "
-        f"try a lower learning rate, or {remedy}.",
+        "try a lower learning rate, or set next_token_weight.",
         settings=scaled_learning_rates(report, 0.3),
     )
 
