@@ -102,9 +102,8 @@ class ExampleOrder:
                 f"A curriculum covers at most {_CURRICULUM_EXAMPLES:,} examples. Shorten the run.",
                 "curriculum",
             )
-        seen = np.concatenate([self._make_epoch(e) for e in range(math.ceil(total / self.epoch_size))])[
-            :total
-        ]
+        epochs = math.ceil(total / self.epoch_size)
+        seen = np.concatenate([self._make_epoch(epoch) for epoch in range(epochs)])[:total]
         levels = difficulty[seen]
         easier = np.searchsorted(np.sort(levels), levels)
         return seen[np.argsort(easier * self._spec.curriculum.stages // total, kind="stable")]

@@ -51,12 +51,12 @@ def test_loss_gradients_and_kl_equal_trl_on_one_batch_whatever_the_split(
         ours.shake(shake)
         parameters, step = copy_into(trl.model, ours.task), ours.step()
     trl.model.train().zero_grad()
-    assert_agrees(step, trl.compute_loss(trl.model, whole_batch(trl)), parameters, 1e-3)
+    batch = whole_batch(trl)
+    assert_agrees(step, trl.compute_loss(trl.model, batch), parameters, 1e-3)
     names = {"kl": "kl", "good_reward": "rewards/chosen", "margin": "rewards/margins"}
     for name, theirs in names.items():
         assert step.metrics[f"{name}/kto"] == pytest.approx(trl._metrics["train"][theirs][-1], abs=1e-4)
     assert (step.metrics["kl/kto"] > 0.05) == has_kl
-    batch = whole_batch(trl)
     good = [ids[batch["label"]] for ids in (batch["input_ids"], batch["completion_mask"])]
     losses = [
         trl.model(input_ids=ids[None], labels=ids.masked_fill(trained == 0, -100)[None]).loss.item()
